@@ -71,7 +71,7 @@ def _decode_chunks(chunks: Iterator[bytes]) -> Iterator[str]:
         raise _NotTextError("this is binary data, not text")
     chunks = chain([head], chunks)
     for text in _decode_as(codec, chunks) if codec else _decode_narrow(chunks):
-        if _is_binary(text):
+        if len(_CONTROL.findall(text)) > CHUNK_BYTES // 50:  # not a share: the last chunk may be a few characters
             raise _NotTextError("this is binary data, not text", _CONTROL.split(text, maxsplit=1)[0])
         yield text
 
@@ -114,8 +114,8 @@ def _decode_narrow(chunks: Iterator[bytes]) -> Iterator[str]:
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
-    text = sample.decode("utf-8", "surrogateescape")
-    invalid = len(sample) - len(text.encode("utf-8", "ignore"))
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample)  # the sample may end inside a character
+    invalid = text.count("\ufffd") - sample.count("\ufffd".encode())
     return len(_NON_ASCII.findall(text)) - invalid > invalid
 
 

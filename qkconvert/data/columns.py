@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from qkconvert.errors import InputError
 
 CHAT = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
-TEXT = ("text", "content", "document", "body", "article", "passage", "paragraph", "sentence", "story", "code")
+TEXT = ("text", "content", "document", "body", "article", "passage", "paragraph", "sentence", "story")
 PROMPT = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human")
 CONTEXT = ("input", "context")
 ANSWER = (

@@ -43,6 +43,13 @@ class JsonCursor:
             self._move_to(self._index + 1)
         return found
 
+    def skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._index)) < 0:
+            self._move_to(len(self._buffer))
+            if not self._read_more():
+                return
+        self._move_to(end)
+
     def expect(self, mark: str) -> None:
         if not self.skip(mark):
             raise self.invalid(f"Expecting '{mark}'" if self.peek() else "the file ends too early")
@@ -80,12 +87,21 @@ class JsonCursor:
                 if cut_short and len(self._buffer) - self._index > limit:
                     return TOO_LONG, len(self._buffer)
                 if not (cut_short and self._read_more()):
-                    self._move_to(min(error.pos, len(self._buffer.rstrip())))
-                    raise self.invalid(error.msg.removesuffix(" at").removesuffix(" starting")) from None
+                    raise self._explain(error) from None
             except RecursionError:
                 raise InputError(f"{self.where}: the JSON is nested too deeply.", "Flatten it.") from None
             except ValueError:
                 raise self.invalid("a number has thousands of digits") from None
+
+    def _explain(self, error: json.JSONDecodeError) -> InputError:
+        before, after = self._buffer[: error.pos], self._buffer[error.pos :]
+        if not after.strip():
+            self._move_to(len(before.rstrip()))
+            return self.invalid("the file ends too early")
+        self._move_to(error.pos)
+        if before.rstrip().endswith(",") and after.startswith(("}", "]")):
+            return self.invalid("a comma comes before the closing bracket")
+        return self.invalid(error.msg.removesuffix(" at").removesuffix(" starting"))
 
     def _read_more(self) -> bool:
         """Double the unread text, so that a long value is parsed only a few times."""

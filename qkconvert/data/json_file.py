@@ -24,7 +24,9 @@ _ROW_KEYS = {
 def json_records(chunks: Iterator[str], name: str) -> Iterator[Record]:
     cursor = JsonCursor(chunks, name)
     while opener := cursor.peek():
-        if opener == "[":
+        if opener in "#/`":  # a comment or a Markdown fence
+            cursor.skip_line()
+        elif opener == "[":
             yield from _array(cursor)
         elif opener == "{" and not _is_row(cursor.preview(_PREVIEW_CHARS)):
             yield from _wrapper(cursor)
@@ -34,14 +36,22 @@ def json_records(chunks: Iterator[str], name: str) -> Iterator[Record]:
 
 
 def _is_row(value: object) -> bool:
-    if not isinstance(value, dict):
+    if not (isinstance(value, dict) and columns.names_a_row(value)):
         return False
-    wraps_chats = any(isinstance(field, list) and field and _has_chat(field[0]) for field in value.values())
-    return columns.names_a_row(value) and not wraps_chats
+    arrays = ((key, field) for key, field in value.items() if isinstance(field, list) and field)
+    return not any(_holds_rows(columns.normalise(key), array[0], in_row=True) for key, array in arrays)
 
 
-def _has_chat(value: object) -> bool:
-    return isinstance(value, dict) and any(columns.normalise(key) in columns.CHAT for key in value)
+def _holds_rows(key: str, first: object, in_row: bool) -> bool:
+    """Whether an array holds rows, judged by its key, its first element and whether its object looks like a row."""
+    if is_message(first):
+        return False
+    names = list(first) if isinstance(first, dict) else []
+    if key in columns.KNOWN:
+        return any(columns.normalise(name) in columns.CHAT for name in names)
+    if in_row:  # the arrays inside a row are mostly its sources or labels
+        return key in ("data", "rows", "records") and columns.names_a_row(names)
+    return key in _ROW_KEYS or columns.names_a_row(names)
 
 
 def _elements(cursor: JsonCursor) -> Iterator[Record]:
@@ -87,8 +97,11 @@ def _unwrap(cursor: JsonCursor, depth: int) -> Generator[Record, None, dict[str,
     """Yield the rows that the object here wraps, or return its fields if it wraps none."""
     where, start, found_rows = cursor.where, cursor.offset, False
     fields: dict[str, Any] = {}
+    known: set[str] = set()
     for key in _keys(cursor):
-        value = yield from _unwrap_value(cursor, columns.normalise(key), depth)
+        name = columns.normalise(key)
+        value = yield from _unwrap_value(cursor, name, columns.names_a_row(known), depth)
+        known |= {name} & columns.KNOWN
         if value is _ROWS:
             found_rows = True
         elif not found_rows:
@@ -107,7 +120,7 @@ def _keys(cursor: JsonCursor) -> Iterator[str]:
         yield key
 
 
-def _unwrap_value(cursor: JsonCursor, key: str, depth: int) -> Generator[Record, None, object]:
+def _unwrap_value(cursor: JsonCursor, key: str, in_row: bool, depth: int) -> Generator[Record, None, object]:
     """Yield the rows in the value here and return _ROWS, or return the value if it holds none."""
     if cursor.peek() == "{" and key in _ROW_KEYS and depth < _MAX_WRAPPERS:
         fields = yield from _unwrap(cursor, depth + 1)
@@ -115,13 +128,7 @@ def _unwrap_value(cursor: JsonCursor, key: str, depth: int) -> Generator[Record,
     if cursor.peek() != "[":
         return cursor.take()
     first, elements = _first_element(cursor)
-    if not _holds_rows(key, first):
+    if not _holds_rows(key, first, in_row):
         return _collect(cursor, elements)
     yield from elements
     return _ROWS
-
-
-def _holds_rows(key: str, first: object) -> bool:
-    if key in columns.KNOWN:
-        return _has_chat(first)
-    return not is_message(first) and (key in _ROW_KEYS or _is_row(first))

@@ -12,7 +12,8 @@ from qkconvert.errors import InputError
 
 _SAMPLE_LINES = 200
 _SAMPLE_CHARS = 1 << 20
-_NULLS = {"NULL", "\\N", "NA", "NaN", "#N/A"}  # how databases, R and spreadsheets write an empty cell
+_NULLS = {"NULL", "null", "\\N", "NA", "NaN", "#N/A"}  # how databases, R and spreadsheets write an empty cell
+_MARKDOWN_FENCE = "```"
 _QUOTE_IT = 'Put quotes around cells that hold a separator, line break or quote, and write a quote inside as "".'
 
 
@@ -27,7 +28,7 @@ def table_records(chunks: Iterator[str], name: str) -> Iterator[Record]:
         return
     for where, cells in _split(chain(sample[layout.header_line :], lines), layout, name):
         stripped = [cell.strip() for cell in cells]
-        if any(stripped) and not _repeats_header(stripped, layout):
+        if any(stripped) and stripped != [_MARKDOWN_FENCE] and not _repeats_header(stripped, layout):
             _check_width(stripped, layout, where)
             values = ("" if cell in _NULLS else cell for cell in (stripped if layout.padded else cells))
             yield where, dict.fromkeys(layout.names, "") | dict(zip(layout.names, values, strict=False))

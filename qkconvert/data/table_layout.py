@@ -12,6 +12,7 @@ from qkconvert.errors import InputError
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # in a file of one column, commas are text
 _MAX_HEADER_CHARS = 100_000
+_MAX_TITLE_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,37 @@ class Layout:
 
 def find_layout(lines: list[str], name: str) -> Layout | None:
     """The header is the first line that names a known column; lines above it are titles. None if all are blank."""
+    readings = list(_readings(lines))
+    headers = [reading for reading in readings if columns.names_a_row(reading.names)]
+    if not readings:
+        return None
+    if not headers:
+        raise _no_header(readings, name)
+    layout = headers[1] if len(headers) > 1 and _is_title(headers[0], headers[1]) else headers[0]
+    _refuse_repeats(layout, name)
+    return _with_quoting(layout, lines[layout.header_line :])
+
+
+def _readings(lines: list[str]) -> Iterator[Layout]:
+    """Each line that is not blank, read as a header with the separator that suits it best."""
     separators = _SEPARATORS
-    unknown: list[Layout] = []
     for number, line in enumerate(lines, 1):
-        if declared := re.match(r'"?sep=(.)', line, re.IGNORECASE):
+        if declared := re.match(r'"?sep=([^\w"\n])', line, re.IGNORECASE):
             separators = declared[1]
             continue
-        readings = [_as_header(line, number, separator) for separator in separators]
-        readings.sort(key=lambda layout: -len(layout.names))
-        if layout := next((reading for reading in readings if columns.names_a_row(reading.names)), None):
-            _refuse_repeats(layout, name)
-            return _with_quoting(layout, lines[number:])
-        if readings[0].names:
-            unknown.append(readings[0])
-    if unknown:
-        raise _no_header(unknown, name)
-    return None
+        readings = (_as_header(line, number, separator) for separator in separators)
+        best = max(readings, key=lambda reading: (columns.names_a_row(reading.names), *_width(reading)))
+        if best.names:
+            yield best
+
+
+def _width(reading: Layout) -> tuple[int, bool]:
+    return len(reading.names), reading.separator != _NO_SEPARATOR
+
+
+def _is_title(first: Layout, second: Layout) -> bool:
+    """A title such as 'Messages' looks like the header of one column, but the real header follows closely."""
+    return len(first.names) == 1 < len(second.names) and second.header_line - first.header_line <= _MAX_TITLE_LINES
 
 
 def _as_header(line: str, number: int, separator: str) -> Layout:

@@ -1,0 +1,66 @@
+import random
+
+import pytest
+
+from qkconvert.encoding import CHUNK_BYTES, decode
+from qkconvert.errors import InputError
+
+WESTERN = "Déjà vu, «\xa0été\xa0» – “Grüße” für 3 €. Päättää, ação, þúðí…\nsecond line\n"
+CHINESE = "今天天气很好，我们一起去公园散步。\n他说：“上山吧。”\n"
+RUSSIAN = "Сегодня хорошая погода, и мы идём гулять.\n"
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+
+
+@pytest.mark.parametrize("codec", UNICODE)
+@pytest.mark.parametrize("text", [WESTERN, CHINESE, RUSSIAN, "{}"])
+def test_unicode_is_read_with_or_without_a_mark(text, codec):
+    assert decode(text.encode(codec), "f") == text
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+def test_line_endings_are_normalised_across_chunks(ending):
+    text = "a" * (CHUNK_BYTES - 1) + "\nb\n"
+    assert decode(text.replace("\n", ending).encode(), "f") == text
+
+
+@pytest.mark.parametrize("codec", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("ascii_length", [0, CHUNK_BYTES - 1, 3 * CHUNK_BYTES])
+@pytest.mark.parametrize("tail", [WESTERN, "é"])
+def test_the_first_accent_may_come_late(codec, ascii_length, tail):
+    text = "a" * ascii_length + tail
+    assert decode(text.encode(codec), "f") == text
+
+
+@pytest.mark.parametrize(
+    ("text", "codec"),
+    [
+        (CHINESE, "gbk"),
+        ("今天天氣很好，我們一起去公園散步。", "big5"),
+        ("こんにちは、今日はいい天気ですね", "shift_jis"),
+        ("コンピュータ", "shift_jis"),
+        ("오늘 날씨가 좋습니다", "euc_kr"),
+        (RUSSIAN, "cp1251"),
+        (RUSSIAN, "koi8_r"),
+        ("Był piękny dzień, słońce świeciło, a książka leżała.", "cp1250"),
+        ("Un café en été", "mac_roman"),
+    ],
+)
+def test_other_legacy_encodings_are_refused(text, codec):
+    with pytest.raises(InputError, match=r"f, line 2: .* Save it as UTF-8"):
+        decode(f"title\n{text}".encode(codec), "f")
+
+
+@pytest.mark.parametrize(("first", "second"), [("utf-8", "cp1252"), ("cp1252", "utf-8")])
+def test_mixed_encodings_are_refused_at_their_line(first, second):
+    with pytest.raises(InputError, match=r"line 40001: .*mixes"):
+        decode(("café\n" * 40000).encode(first) + "café\n".encode(second), "f")
+
+
+@pytest.mark.parametrize("raw", [random.Random(0).randbytes(4000), bytes(100), b"a" * CHUNK_BYTES + bytes(9000)])
+def test_binary_is_refused(raw):
+    with pytest.raises(InputError, match="binary"):
+        decode(raw, "f")
+
+
+def test_a_stray_zero_byte_does_not_make_text_utf16():
+    assert decode(b"hello\0 world", "f") == "hello\0 world"

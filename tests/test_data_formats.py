@@ -1,0 +1,209 @@
+import gzip
+import io
+import json
+import tracemalloc
+import zipfile
+
+import pytest
+
+from qkconvert import encoding
+from qkconvert.data import json_cursor, json_file, limits, read_rows
+from qkconvert.data.plain import PIECE_CHARS
+from qkconvert.errors import InputError
+
+TEXTS = ["Café, noir", 'He said "no"']
+A, B = (json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS)
+CSV = 'id,text\n1,"Café, noir"\n2,"He said ""no"""\n'
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+SYSTEM = {"role": "system", "content": "Be brief"}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(read_rows(str(tmp_path / name)))
+
+    return write_and_read
+
+
+def parquet(**columns):
+    import pyarrow.parquet
+
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file)
+    return file.getvalue()
+
+
+def zipped():
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.txt", "text")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.JSONL", "données [1].ndjson"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"{A}\n\n{B}",
+        f"{A},\r\n\ufeff{B},\r\n",
+        f"[\n{A},\nnull, {{}},\n{B},\n]",
+        f"```json\n// two rows\n[{A}, {B}]\n```",
+        json.dumps(TEXTS),
+        json.dumps({"tags": ["x"], "Data": TEXTS}),
+        f'{{"version": 1.25, "anything": [{A}, {B}], "count": 2}}',
+        f'{{"text": "about this file", "data": [{A}, {B}]}}',
+        f'{{"data": {{"rows": [{A}, {B}]}}}}',
+        f'{A[:-1]}, "score": NaN, "documents": [{B}]}}\n{B}',
+    ],
+)
+@pytest.mark.parametrize("tiny_chunks", [False, True])
+def test_json_layouts(read, monkeypatch, name, content, tiny_chunks):
+    if tiny_chunks:
+        monkeypatch.setattr(encoding, "CHUNK_BYTES", 3)
+        monkeypatch.setattr(json_file, "_PREVIEW_CHARS", 1)
+    assert read(name, content) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV,
+        CSV.replace("\n", "\r").encode("cp1252"),
+        CSV.replace("\n", "\r\n").encode("utf-16"),
+        gzip.compress(CSV.encode("utf-8-sig")),
+        "Export, March\n\n" + CSV + "\n,\n",
+        "Messages\n" + CSV,
+        f"```csv\n{CSV}```\n",
+        'sep=;\nID; Text \n1; Café, noir\n2; "He said ""no"""',
+        'id|TEXT\n1|Café, noir\nid|TEXT\n2|He said "no"\n3|NULL',
+        'id\ttext\t\n1\tCafé, noir\t\n2\t"He said ""no"""\t',
+        'text\nCafé, noir\nHe said "no"',
+        'text;\nCafé, noir;\nHe said "no";',
+    ],
+)
+def test_table_layouts(read, content):
+    assert read("a.CSV", content) == TEXTS
+
+
+def test_quotation_marks_in_an_unquoted_tsv_are_text(read):
+    assert read("a.tsv", 'id\ttext\n1\t"No," he said\n2\t"Yes"\n') == ['"No," he said', '"Yes"']
+
+
+@pytest.mark.parametrize("cell", [json.dumps(CHAT).replace('"', '""'), repr(CHAT)])
+def test_a_chat_in_a_cell(read, cell):
+    assert read("a.csv", f'messages,text\n"{cell}",\n,plain\n') == [CHAT, "plain"]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_parquet_with_mixed_kinds(read, pack):
+    content = parquet(Text=["plain", None, None], messages=[None, CHAT, None], image=[b"\xff"] * 3)
+    assert read("a.parquet.gz", pack(content)) == ["plain", CHAT]
+
+
+@pytest.mark.parametrize(
+    ("record", "row"),
+    [
+        ({" Content ": "plain"}, "plain"),
+        ({"text": "half \ud83d"}, "half \ufffd"),
+        ({"dialogue": "[Ann] Hi"}, "[Ann] Hi"),
+        (CHAT, CHAT),
+        ({"messages": CHAT, "text": "<s>Hi"}, CHAT),
+        ({"conversations": [{"messages": CHAT}]}, CHAT),
+        ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "GPT", "value": "Hello"}]}, CHAT),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}]}, CHAT[:1]),
+        (
+            {"messages": [{"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}]},
+            [{"role": "assistant", "content": '[{"name": "f"}]'}],
+        ),
+        ({"prompt": "Hi", "completion": "Hello", "text": None}, CHAT),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),
+        ({"prompt": "Hi", "chosen": CHAT}, CHAT),
+        ({"prompt": "Hi"}, CHAT[:1]),
+        ({"systemPrompt": "Be brief", "Question": "Hi", "Answer": "Hello"}, [SYSTEM, *CHAT]),
+        ({"input": "Hi", "output": "Hello"}, CHAT),
+        (
+            {"instruction": "Add", "input": "1 -1", "output": 0},
+            [{"role": "user", "content": "Add\n\n1 -1"}, {"role": "assistant", "content": "0"}],
+        ),
+    ],
+)
+def test_row_shapes(read, record, row):
+    assert read("a.json", json.dumps(record)) == [row]
+
+
+def test_text_is_cut_at_paragraph_ends(read):
+    text = ("A sentence. " * 50 + "\n\n") * 200
+    pieces = read("code.py", text)
+    assert "".join(pieces) == text
+    assert all(len(piece) <= PIECE_CHARS and piece.endswith("\n\n") for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", " \n", "holds no text"),
+        ("a.csv", "text\n", "holds no text"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "incomplete gzip"),
+        ("a.parquet", "PAR1 and no more", "is damaged or is not Parquet"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("a.pdf", "%PDF-1.7", "is a PDF"),
+        ("a.jsonl", f"{A}\n\n{{'text': 1}}\n", "line 3: this is not valid JSON"),
+        ("a.json", f"[{A},\n{B}", "line 2: .*ends too early"),
+        ("a.json", '{"text": "a",}', "comma comes before"),
+        ("a.json", "[" * 5000, "nested too deeply"),
+        ("a.json", "[1, 2]", "1 is not a row"),
+        ("a.json", '{"text": {"0": "a"}}', "orient='records'"),
+        ("a.json", '{"text": "a", "Text": "b"}', "two fields"),
+        ("a.jsonl", f'{A}\n{{"prompt": "a", "antwort": "b"}}', "line 2: no column .* 'prompt', 'antwort'"),
+        ("a.json", '{"messages": [{"role": "Ann", "content": "a"}]}', "role 'Ann' is unknown"),
+        ("a.csv", "Title\nid,notes\n1,a\n", "line 2: no column .* 'id', 'notes'"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', r"line 4: the header names 2 column\(s\), but this row has 3"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quote is never closed"),
+        ("a.csv", 'messages\n"[{""role"": "\n', "line 2: the chat is not valid JSON"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_faults_name_the_file_and_cause(read, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(name, content)
+
+
+def test_a_spreadsheet_is_refused_whatever_its_suffix(read):
+    with pytest.raises(InputError, match="Office file"):
+        read("a.csv", zipped())
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit"),
+    [("a.json", '["', "a"), ("a.json", '{"tags": [', '"abcdefgh",'), ("a.csv", "", "a"), ("a.csv", 'text\n"', "a\n")],
+)
+def test_an_endless_row_is_refused(read, monkeypatch, name, start, unit):
+    monkeypatch.setattr(limits, "MAX_ROW_CHARS", 1000)
+    monkeypatch.setattr(json_cursor, "MAX_ROW_CHARS", 1000)
+    monkeypatch.setattr(json_file, "_PREVIEW_CHARS", 100)
+    with pytest.raises(InputError, match="longer than 1,000 characters"):
+        read(name, start + unit * 5000)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit", "end"),
+    [
+        ("a.txt", "", "{}", ""),
+        ("a.jsonl", "", '{{"text": "{}"}}\n', ""),
+        ("a.json", '{"data": [', '"{}",', "null]}"),
+        ("a.csv", "text\n", "{}\n", ""),
+    ],
+)
+def test_memory_does_not_grow_with_the_file(tmp_path, name, start, unit, end):
+    (tmp_path / name).write_text(start + unit.format("a" * 10_000) * 1600 + end)
+    tracemalloc.start()
+    try:
+        length = sum(map(len, read_rows(str(tmp_path / name))))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert length == 16_000_000
+    assert peak < 8_000_000
