@@ -1,0 +1,42 @@
+"""Add QK-norm to a trained Llama, Qwen or Mistral model without changing what it says.
+
+The names in `__all__` are the public API. Every submodule is private, except that `qkconvert.modeling` may be imported.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError
+
+if TYPE_CHECKING:
+    from .report.inspection import Inspection
+    from .report.plan import Plan
+    from .report.record import Report
+    from .report.verification import Verification
+    from .verbs.convert import convert
+    from .verbs.heal import heal
+    from .verbs.inspect import inspect
+    from .verbs.patch import patch
+    from .verbs.verify import verify
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Inspection", "Plan", "Report", "Verification", "convert", "heal", "inspect", "patch", "verify"]
+
+_HOMES = {
+    "Inspection": "report.inspection",
+    "Plan": "report.plan",
+    "Report": "report.record",
+    "Verification": "report.verification",
+    **{verb: f"verbs.{verb}" for verb in ("convert", "heal", "inspect", "patch", "verify")},
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `qkconvert --help` never waits for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qkconvert' has no attribute '{name}'")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -21,3 +21,8 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside a message of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text[:300].rstrip(".")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation as a RuntimeError, in different words on each device."""
+    return isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory"))

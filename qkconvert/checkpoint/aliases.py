@@ -1,0 +1,32 @@
+"""Short names for the makers' own repositories."""
+
+
+def _series(alias: str, repo: str, sizes: str, chat: str = "-Instruct") -> dict[str, str]:
+    """Each size as a base model and, with `-instruct`, as its chat model."""
+    names = {}
+    for size in sizes.split():
+        names[alias.format(size.lower())] = repo.format(size, "")
+        names[alias.format(size.lower()) + "-instruct"] = repo.format(size, chat)
+    return names
+
+
+ALIASES = {
+    **_series("llama-2-{}", "meta-llama/Llama-2-{}{}-hf", "7b 13b 70b", chat="-chat"),
+    **{f"llama-2-{size}-chat": f"meta-llama/Llama-2-{size}-chat-hf" for size in ("7b", "13b", "70b")},
+    **_series("llama-3-{}", "meta-llama/Meta-Llama-3-{}{}", "8B 70B"),
+    **_series("llama-3.1-{}", "meta-llama/Llama-3.1-{}{}", "8B 70B 405B"),
+    **_series("llama-3.2-{}", "meta-llama/Llama-3.2-{}{}", "1B 3B"),
+    "llama-3.3-70b": "meta-llama/Llama-3.3-70B-Instruct",  # published only as a chat model
+    "llama-3.3-70b-instruct": "meta-llama/Llama-3.3-70B-Instruct",
+    **_series("qwen2-{}", "Qwen/Qwen2-{}{}", "0.5B 1.5B 7B 72B"),
+    **_series("qwen2.5-{}", "Qwen/Qwen2.5-{}{}", "0.5B 1.5B 3B 7B 14B 32B 72B"),
+    **_series("mistral-{}", "mistralai/Mistral-{}{}-v0.3", "7B"),
+    **_series("mistral-{}-v0.1", "mistralai/Mistral-{}{}-v0.1", "7B"),
+    **_series("mistral-{}-v0.3", "mistralai/Mistral-{}{}-v0.3", "7B"),
+    "mistral-nemo": "mistralai/Mistral-Nemo-Base-2407",
+    "mistral-nemo-instruct": "mistralai/Mistral-Nemo-Instruct-2407",
+    "ministral-8b": "mistralai/Ministral-8B-Instruct-2410",  # published only as a chat model
+    "ministral-8b-instruct": "mistralai/Ministral-8B-Instruct-2410",
+    **_series("mixtral-{}", "mistralai/Mixtral-{}{}-v0.1", "8x7B 8x22B"),
+    **_series("smollm2-{}", "HuggingFaceTB/SmolLM2-{}{}", "135M 360M 1.7B"),
+}

@@ -1,0 +1,158 @@
+"""A checkpoint's tensors: listed from the files' headers, read one at a time, under Qwen3's names."""
+
+import math
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub as hub
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import InputError, first_line
+from .families import UNQUANTISED, standard_name
+from .jsonfile import RESTORE, read_json
+from .location import Location, hub_failures
+
+# In the order in which transformers prefers them.
+ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+BLOCK_ROWS = 4096
+RECOMPUTED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: str
+    key: str  # its name in that file
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for anything but a plain float
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 1)
+
+
+class Weights:
+    def __init__(self, location: Location, entry_file: str | None = None) -> None:
+        self.location = location
+        self.files, listed = _weight_files(location, entry_file)
+        self.entries: dict[str, Entry] = {}
+        self._unmappable: dict[str, dict[str, Tensor]] = {}
+        for file in self.files:
+            for entry in self._list(file):
+                if not RECOMPUTED.search(entry.key):
+                    self._add(entry)
+        if absent := sorted(key for key in listed - {e.key for e in self.entries.values()} if not RECOMPUTED.search(key)):
+            raise InputError(f"The index of {location.name} lists {absent[0]}, which no shard holds.", RESTORE)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries
+
+    def read(self, name: str) -> Tensor:
+        entry = self.entries[name]
+        if not entry.file.endswith(".safetensors"):
+            return self._unpickle(entry.file)[entry.key].detach().clone(memory_format=torch.contiguous_format)
+        with self._open(entry.file) as file:
+            return file.get_tensor(entry.key)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.entries[name].dtype or torch.uint8
+
+    def row_blocks(self, name: str) -> Iterator[Tensor]:
+        """A large matrix, a few rows at a time."""
+        entry = self.entries[name]
+        for start in range(0, entry.shape[0], BLOCK_ROWS):
+            rows = slice(start, min(start + BLOCK_ROWS, entry.shape[0]))
+            if entry.file.endswith(".safetensors"):
+                with safe_open(self.location.fetch(entry.file), "pt") as file:  # mapped afresh, so pages don't add up
+                    block = file.get_slice(entry.key)[rows].clone()
+            else:
+                block = self._unpickle(entry.file)[entry.key][rows].detach().clone()
+            yield block
+
+    def _add(self, entry: Entry) -> None:
+        name = standard_name(entry.key)
+        if twin := self.entries.get(name):
+            cause = f"{name} is stored twice, in {twin.file} and in {entry.file}."
+            raise InputError(cause, "Remove the files left by an earlier save, or save the model to a fresh folder.")
+        self.entries[name] = entry
+
+    def _list(self, file: str) -> list[Entry]:
+        if not file.endswith(".safetensors"):
+            tensors = self._unpickle(file).items()
+            return [Entry(file, k, tuple(t.shape), t.dtype if t.dtype in FLOATS.values() else None) for k, t in tensors]
+        if self.location.repo and not self.location.is_fetched(file):
+            with hub_failures(self.location.repo):
+                header = hub.parse_safetensors_file_metadata(self.location.repo, file, revision=self.location.revision)
+            return [Entry(file, k, tuple(t.shape), FLOATS.get(t.dtype)) for k, t in header.tensors.items()]
+        with self._open(file) as opened:
+            slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118 - not a dict
+            return [Entry(file, k, tuple(t.get_shape()), FLOATS.get(t.get_dtype())) for k, t in slices.items()]
+
+    def _open(self, file: str) -> safe_open:
+        path = self.location.fetch(file)
+        try:
+            return safe_open(path, "pt", backend="pread")
+        except (SafetensorError, OSError) as error:
+            raise _damaged(path, error) from error
+
+    def _unpickle(self, file: str) -> dict[str, Tensor]:
+        if file in self._unmappable:
+            return self._unmappable[file]
+        path = self.location.fetch(file)
+        mappable = zipfile.is_zipfile(path)
+        try:
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+        except Exception as error:  # unpickling can raise anything
+            raise _damaged(path, error) from error
+        if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+            raise InputError(f"{path} holds more than named tensors.", "Save the model again with save_pretrained.")
+        if not mappable:  # the format before torch 1.6 loads only whole, so keep the latest file
+            self._unmappable = {file: tensors}
+        return tensors
+
+
+def _weight_files(location: Location, entry_file: str | None) -> tuple[list[str], set[str]]:
+    """The files that hold the weights, and the tensors that an index promises."""
+    entry = next((file for file in ([entry_file] if entry_file else ENTRY_FILES) if file in location.sizes), None)
+    if entry is None:
+        raise _no_weights(location)
+    if not entry.endswith(".json"):
+        return [entry], set()
+    weight_map = read_json(location.fetch(entry)).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(f, str) for f in weight_map.values()):
+        raise InputError(f"{entry} of {location.name} has no valid weight_map.", RESTORE)
+    files = sorted({PurePosixPath(file).as_posix() for file in weight_map.values()})
+    for file in files:
+        if file.startswith("/") or ".." in file.replace("\\", "/").split("/"):
+            raise InputError(f"{entry} names {file}, which is outside the model's folder.", RESTORE)
+        if file not in location.sizes:
+            raise InputError(f"The shard {file} is missing from {location.name}.", RESTORE)
+    return files, set(weight_map)
+
+
+def _no_weights(location: Location) -> InputError:
+    if any(file.lower().endswith(".gguf") for file in location.sizes):
+        return InputError(f"{location.name} holds only GGUF weights.", UNQUANTISED)
+    if location.repo and all(location.is_fetched(file) for file in location.sizes):
+        return InputError(f"The weights of {location.name} are not cached.", "Run again when the hub can be reached.")
+    cause = f"{location.name} has no weights: none of {', '.join(ENTRY_FILES)} is there."
+    return InputError(cause, "Pass a folder written by save_pretrained, or finish the download.")
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError:
+        return InputError(f"Can't read {path}: {first_line(error)}.", "Check that it is there and readable.")
+    if start.startswith(b"version https://git-lfs"):
+        return InputError(f"{path} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in that folder.")
+    if "weights_only" in str(error):
+        cause = f"{path} is damaged, or holds Python objects that are unsafe to load."
+        return InputError(cause, "Download it again, or save the model as safetensors.")
+    return InputError(f"{path} is truncated or damaged: {first_line(error)}.", RESTORE)

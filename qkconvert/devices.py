@@ -1,0 +1,39 @@
+"""Which device to compute on, and in what precision."""
+
+import psutil
+import torch
+
+from .errors import InputError, first_line
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name is None or name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each backend fails in its own way
+        cause = f"Can't compute on the device '{name}': {first_line(error)}."
+        raise InputError(cause, "Give --device one that this machine has, such as cpu or cuda:0.") from error
+    return device
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without hardware support, bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return False
+
+
+def fast_matmuls(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device))
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available

@@ -1,0 +1,92 @@
+"""Fit the ballast rows, which bring every token's q and k to nearly one length. V counts normalised vectors."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .heads import project
+
+Inputs = Callable[[], Iterable[Tensor]]  # each call yields every window's [T, D] again
+
+_RIDGE = 0.1  # keeps the rows short, at next to no cost in fidelity
+_GRAM_BLOCK = 512
+
+
+@dataclass
+class Side:
+    """The queries or the keys."""
+
+    w_VdD: Tensor
+    headroom: float
+    first_token_share: float  # a window's first token counts as this share of the window, on top of itself
+    squares: list[Tensor] = field(default_factory=list)  # each window's squared lengths, [T, V]
+
+    def weights(self, tokens: int) -> Tensor:
+        weights = torch.ones(tokens, 1, device=self.w_VdD.device)
+        weights[0] += self.first_token_share * tokens
+        return weights
+
+    def measure(self, x_TD: Tensor) -> None:
+        self.squares.append(project(x_TD, self.w_VdD).square().sum(-1))
+
+    def mean_square(self, shared: bool) -> Tensor:
+        mean_V = torch.cat(self.squares).mean(0)
+        return mean_V.mean().expand_as(mean_V) if shared else mean_V
+
+    def best_gain(self, shared: bool, eps: float) -> Tensor:
+        """The constant that stays closest, in ratio, to each token's RMS."""
+        weights = torch.cat([self.weights(len(square)) for square in self.squares])
+        inverse_TV = (torch.cat(self.squares) / self.w_VdD.shape[1] + eps + 1e-20).rsqrt()
+        gain_V = (weights * inverse_TV).sum(0) / (weights * inverse_TV**2).sum(0)
+        return gain_V.mean().expand_as(gain_V) if shared else gain_V
+
+
+def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: bool) -> list[Tensor]:
+    """Each side's ballast rows, [V, D]. The sides' squared lengths then include the ballast."""
+    gram, firsts = _measure(sides, inputs)
+    capacities = []
+    for side in sides:
+        mean_V = side.mean_square(shared=False)
+        capacities.append(side.headroom * (mean_V.max() if shared else mean_V))
+
+    moments = [gram.new_zeros(len(gram), len(side.w_VdD)) for side in sides]
+    for window, x_TD in enumerate(inputs()):
+        for side, capacity, moment_DV in zip(sides, capacities, moments, strict=True):
+            lacking_TV = (capacity - side.squares[window]).clamp_min(0).sqrt()
+            moment_DV.addmm_(x_TD.T, side.weights(len(x_TD)) * lacking_TV)
+
+    # One Gram matrix serves both sides, as they differ only in the weight of the first tokens.
+    rows = [
+        _solve_ridge(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), moment_DV, has_bias)
+        for side, moment_DV in zip(sides, moments, strict=True)
+    ]
+    for window, x_TD in enumerate(inputs()):
+        for side, rows_VD in zip(sides, rows, strict=True):
+            side.squares[window] += (x_TD @ rows_VD.T).square()
+    return rows
+
+
+def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The lower triangle of the inputs' Gram matrix, and each window's first input times sqrt(its length)."""
+    size = sides[0].w_VdD.shape[-1]
+    gram, firsts = sides[0].w_VdD.new_zeros(size, size), []
+    for x_TD in inputs():
+        for start in range(0, size, _GRAM_BLOCK):
+            end = start + _GRAM_BLOCK
+            gram[start:end, :end].addmm_(x_TD[:, start:end].T, x_TD[:, :end])
+        firsts.append(x_TD[0] * len(x_TD) ** 0.5)
+        for side in sides:
+            side.measure(x_TD)
+    return gram, torch.stack(firsts)
+
+
+def _solve_ridge(gram: Tensor, moment_DV: Tensor, has_bias: bool) -> Tensor:
+    """Reads only the lower triangle. A bias goes unpenalised, which is the same as centring the regression."""
+    device = "cpu" if gram.device.type == "mps" else gram.device  # Apple's GPUs have no float64
+    gram = gram.to(device).double()
+    diagonal = gram.diagonal()[: -1 if has_bias else None]
+    diagonal += _RIDGE * diagonal.median() + 1e-5 * diagonal.sum() / len(diagonal) ** 0.5 + 1e-12  # outweighs rounding
+    rows_DV = torch.cholesky_solve(moment_DV.to(device).double(), torch.linalg.cholesky(gram))
+    return rows_DV.T.float().to(moment_DV.device)

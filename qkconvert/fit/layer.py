@@ -1,0 +1,59 @@
+"""The fit of one layer, from start to end. docs/method.md explains it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .ballast import Inputs, Side, fit_rows
+from .channel import Context, measure_costs
+from .heads import Heads
+from .styles import STYLES, Channels
+
+_KEY_TILT = 0.15  # a key's length says more than a query's, so keys get more of the headroom
+_SINK_SHARE = 0.25  # the first token's key is short, and most attention rests on it
+
+
+@dataclass(frozen=True)
+class Fitted:
+    tensors: dict[str, Tensor]  # by name within the attention module; what is absent is unchanged
+    channels: Channels = ([], [])
+    removed_offsets: bool = False
+
+
+def fit_ballast(
+    heads: Heads, context: Context, inputs: Inputs, sample: list[Tensor], *, style: str, headroom: float, eps: float
+) -> Fitted:
+    """`sample` is a few short windows, which are enough for all but the regression."""
+    norm, sample_TD = STYLES[style], torch.cat(sample)
+    removed_offsets = heads.remove_key_offsets(sample_TD, radians_P=torch.atan2(context.sin_TP[1], context.cos_TP[1]))
+    channels = norm.make_room(heads, measure_costs(heads, context, sample))
+    heads.balance(sample_TD)
+
+    q = Side(norm.vectors(heads.q_HdD), headroom ** (1 - _KEY_TILT), first_token_share=0)
+    k = Side(norm.vectors(heads.k_KdD), headroom ** (1 + _KEY_TILT), first_token_share=_SINK_SHARE)
+    rows = fit_rows((q, k), inputs, norm.shares_gain, heads.has_bias)
+    for side, side_channels, rows_VD in zip((q, k), channels, rows, strict=True):
+        side.w_VdD[list(range(len(rows_VD))), side_channels] = rows_VD
+
+    tensors = norm.store(heads, (q.best_gain(norm.shares_gain, eps), k.best_gain(norm.shares_gain, eps)), channels)
+    for name, w_HdD in (("q_proj", heads.q_HdD), ("k_proj", heads.k_KdD)):
+        weight = w_HdD.flatten(0, 1)
+        if heads.has_bias:
+            weight, tensors[f"{name}.bias"] = weight[:, :-1], weight[:, -1]
+        tensors[f"{name}.weight"] = weight
+    return Fitted(tensors, channels, removed_offsets)
+
+
+def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) -> Fitted:
+    """The usual ways, for comparison: gains of one, or of the measured RMS."""
+    norm, rms = STYLES[style], []
+    for w_HdD in (heads.q_HdD, heads.k_KdD):
+        side = Side(norm.vectors(w_HdD), headroom=1, first_token_share=0)
+        if measured:
+            for x_TD in inputs():
+                side.measure(x_TD)
+            rms.append((side.mean_square(norm.shares_gain) / side.w_VdD.shape[1]).sqrt())
+        else:
+            rms.append(w_HdD.new_ones(len(side.w_VdD)))
+    return Fitted(norm.store(heads, (rms[0], rms[1]), ([], [])))

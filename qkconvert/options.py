@@ -1,0 +1,96 @@
+"""Frozen, validated options. Flags, keyword arguments and recipe files all fill these objects."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from .errors import InputError, did_you_mean
+
+Style = Literal["qwen3", "per-head", "cosine", "full-width"]
+Init = Literal["ballast", "rms", "ones"]
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+DEFAULT_HEADROOM = 2.0
+DEFAULT_MAX_KL = 0.25
+WARN_KL = 0.05
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `yes` as true, which would count as 1
+        raise ValueError("a number is needed")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_bool), Field(le=10**10)]
+Number = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def checked(cls, origin: str = "", /, **values: Any) -> Self:
+        """Build from a user's values, or say what is wrong with the first bad one."""
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = str(problem["loc"][0])
+            if problem["type"] == "extra_forbidden":
+                remedy = f"{did_you_mean(key, cls.model_fields)}The keys are {', '.join(cls.model_fields)}."
+                raise InputError(f"{origin} has the unknown key '{key:.60}'.", remedy) from None
+            where = f"{key} in {origin}" if origin else f"--{key.replace('_', '-')}"
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+            hint = did_you_mean(str(problem["input"]), get_args(Style) + get_args(Init) + get_args(Projection))
+            raise InputError(f"{where} can't be {problem['input']!r:.60}.", f"{hint}{reason}.") from None
+
+
+class TextOptions(Options):
+    """What text to run, and the KL that is tolerated on it."""
+
+    data: str | None = None
+    tokens: Annotated[Count, Field(ge=64)] | None = None
+    seq_len: Annotated[Count, Field(ge=16)] | None = None
+    max_kl: Annotated[Number, Field(ge=0)] | None = None
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+class FitOptions(TextOptions):
+    style: Style = "qwen3"
+    init: Init = "ballast"
+    headroom: Annotated[Number, Field(ge=1, le=100)] = DEFAULT_HEADROOM
+
+    @property
+    def kl_limit(self) -> float | None:
+        """`rms` and `ones` are asked for in the knowledge that they change the model."""
+        if self.max_kl is None and self.init == "ballast":
+            return DEFAULT_MAX_KL
+        return self.max_kl
+
+
+class Recipe(Options):
+    """How to heal. docs/healing.md describes each key."""
+
+    format_version: Literal[1] = 1
+    tokens: Annotated[Count, Field(ge=64)] = 49_152
+    seq_len: Annotated[Count, Field(ge=16)] = 512
+    generated_share: Annotated[Number, Field(ge=0, le=1)] = 0.125
+    batch_windows: Annotated[Count, Field(ge=1)] = 1
+    micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
+    learning_rate: Annotated[Number, Field(gt=0, le=1)] = 3e-4
+    gain_learning_rate: Annotated[Number, Field(gt=0, le=1)] = 1e-3
+    rank: Annotated[Count, Field(ge=1, le=1024)] = 16
+    targets: Annotated[tuple[Projection, ...], Field(min_length=1)] = ("q_proj", "k_proj")
+    gradient_checkpointing: bool = False
+    evaluations: Annotated[Count, Field(ge=1)] = 3
+    save_every: Annotated[Count, Field(ge=1)] = 8
+    seed: Annotated[Count, Field(ge=0, le=2**31)] = 0
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value

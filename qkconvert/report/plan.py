@@ -1,0 +1,21 @@
+"""What a job would do: the result of a dry run."""
+
+from .record import Result, TextUsed
+
+
+class Plan(Result):
+    source: str
+    out: str
+    architecture: str
+    layers: int
+    dtype: str
+    device: str
+    text: TextUsed
+    sample: str  # the start of the first window, decoded, so that a misread file shows
+    download_bytes: int
+    disk_bytes: int
+    disk_free_bytes: int
+    memory_bytes: int
+    memory_free_bytes: int
+    runtime_problems: dict[str, list[str]]
+    warnings: list[str]

@@ -1,0 +1,37 @@
+"""Which runtimes run a converted model correctly. docs/runtimes.md says how each row is known."""
+
+from typing import Any
+
+RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "mlx-lm")
+
+
+def runtime_problems(config: dict[str, Any], stores_output_bias: bool) -> dict[str, list[str]]:
+    """For each runtime, what it gets wrong with this converted config. An empty list means that it runs correctly."""
+    problems: dict[str, list[str]] = {runtime: [] for runtime in RUNTIMES}
+
+    def add(problem: str, *runtimes: str) -> None:
+        for runtime in runtimes:
+            problems[runtime].append(problem)
+
+    if "qk_norm_style" in config:
+        add("has no class for this style of norm", *RUNTIMES[1:])
+        return problems
+    if config.get("attention_bias"):
+        add("fails to load attention biases", "mlx-lm")
+    if stores_output_bias:
+        add("silently drops o_proj.bias", "vLLM")
+        add("fails to load o_proj.bias", "llama.cpp")
+    rope = (config.get("rope_parameters") or {}).get("rope_type", "default")
+    if rope == "llama3":
+        add("silently ignores llama3 RoPE scaling", "llama.cpp", *["mlx-lm"] * ("moe" in config["model_type"]))
+    elif rope != "default":
+        add(f"is unchecked with {rope} RoPE scaling", *RUNTIMES[1:])
+    if config.get("use_sliding_window"):
+        add(f"silently ignores the sliding window of {config['sliding_window']:,} tokens", *RUNTIMES[2:])
+        if len(set(config.get("layer_types") or ())) > 1:
+            add("needs the sliding window on all layers or none", "vLLM")
+    return problems
+
+
+def verdict(problems: list[str]) -> str:
+    return "; ".join(problems) or "runs it correctly"

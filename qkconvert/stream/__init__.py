@@ -1,0 +1,1 @@
+"""Run windows of tokens through a model, one decoder layer at a time."""
