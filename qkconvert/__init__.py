@@ -20,7 +20,18 @@ if TYPE_CHECKING:
     from .verbs.verify import verify
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Inspection", "Plan", "Report", "Verification", "convert", "heal", "inspect", "patch", "verify"]
+__all__ = [
+    "InputError",
+    "Inspection",
+    "Plan",
+    "Report",
+    "Verification",
+    "convert",
+    "heal",
+    "inspect",
+    "patch",
+    "verify",
+]
 
 _HOMES = {
     "Inspection": "report.inspection",

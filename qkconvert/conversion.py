@@ -104,7 +104,9 @@ class Conversion:
         def inputs() -> Any:
             return map(prepared, calibration.at(layer.index))
 
-        q, k, v = (_by_head(proj, attention.head_dim) for proj in (attention.q_proj, attention.k_proj, attention.v_proj))
+        q, k, v = (
+            _by_head(proj, attention.head_dim) for proj in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
         heads = Heads(q, k, has_bias)
         if options.init != "ballast":
             return fit_gains_only(heads, inputs, style=options.style, measured=options.init == "rms")

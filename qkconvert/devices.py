@@ -28,8 +28,8 @@ def has_fast_bf16(device: torch.device) -> bool:
     return False
 
 
-def fast_matmuls(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device))
+def fast_matmuls(device: torch.device, wanted: bool = True) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_fast_bf16(device))
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,7 +1,10 @@
 """The one exception that bad input raises."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(Exception):
@@ -9,6 +12,10 @@ class InputError(Exception):
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause} {remedy}".strip())
+
+
+class MachineError(InputError):
+    """The machine stopped the work, not the input, so what is done so far is worth keeping."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -23,6 +30,23 @@ def first_line(error: BaseException) -> str:
     return text[:300].rstrip(".")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch reports a failed allocation as a RuntimeError, in different words on each device."""
-    return isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory"))
+@contextmanager
+def machine_failures(folder: Path, resumable: bool = False) -> Iterator[None]:
+    """Explain a full disk, a lack of memory or a failed read or write, while working in `folder`."""
+    again = "then run it again" + ("; it carries on where it stopped." if resumable else ".")
+    try:
+        yield
+    except Exception as error:
+        # torch and safetensors report these as errors of their own, in words that differ by device.
+        words = str(error).lower()
+        if isinstance(error, InputError):
+            raise
+        if isinstance(error, MemoryError) or "out of memory" in words or "allocate memory" in words:
+            raise MachineError("Ran out of memory.", f"Free some, or choose another --device, {again}") from error
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in words:
+            raise MachineError(f"The disk that holds {folder} is full.", f"Free some space, {again}") from error
+        if isinstance(error, OSError) or "i/o error" in words:
+            raise MachineError(
+                f"Reading or writing failed: {first_line(error)}.", f"Put that right, {again}"
+            ) from error
+        raise

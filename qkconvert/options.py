@@ -78,6 +78,7 @@ class Recipe(Options):
     format_version: Literal[1] = 1
     tokens: Annotated[Count, Field(ge=64)] = 49_152
     seq_len: Annotated[Count, Field(ge=16)] = 512
+    epochs: Annotated[Count, Field(ge=1)] = 1
     generated_share: Annotated[Number, Field(ge=0, le=1)] = 0.125
     batch_windows: Annotated[Count, Field(ge=1)] = 1
     micro_batch_windows: Annotated[Count, Field(ge=1)] = 1

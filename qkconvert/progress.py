@@ -30,7 +30,7 @@ def warn(text: str) -> None:
 def progress(title: str, total: int, done: int = 0, visible: bool = True) -> Iterator[Callable[..., None]]:
     """Yield `advance(detail="")`. A terminal gets a bar, and a log an occasional line; both give the time left."""
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    live = visible and (_console.is_terminal or _console.is_jupyter)
+    live = visible and total > done and (_console.is_terminal or _console.is_jupyter)
     started = logged = time.monotonic()
     count = done
 

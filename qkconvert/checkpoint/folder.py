@@ -4,8 +4,9 @@ import hashlib
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .families import CONVERTED_TYPES, UNQUANTISED, expert_parts, refuse_quantis
 from .jsonfile import RESTORE, read_json
 from .location import Location, locate
 from .tokenizer import load_tokenizer
+from .tensors import Tensors
 from .weights import Weights
 
 _MISMATCH = "Use the config.json that was saved with these weights."
@@ -70,21 +72,11 @@ class Checkpoint:
             else:
                 self.config.tie_word_embeddings = False
 
-    def describe(self) -> Source:
-        digest = self._attention_digest()
-        return Source(name=self.name, revision=self.location.revision, model_type=self.config.model_type, digest=digest)
+    def with_weights_in(self, folder: Path) -> "Checkpoint":
+        return replace(self, location=locate(folder))
 
-    def _attention_digest(self) -> str:
-        """Identifies the q and k weights in whatever files they are saved, and proves them finite."""
-        digest = hashlib.sha256()
-        for layer in range(self.config.num_hidden_layers):
-            for part in ("q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"):
-                if (name := attention_name(layer, part)) in self.weights:
-                    tensor = self.weights.read(name)
-                    if not tensor.isfinite().all():
-                        raise InputError(f"{name} of {self.name} holds NaN or infinity.", "Use an earlier checkpoint.")
-                    digest.update(tensor[::8].float().contiguous().numpy())
-        return digest.hexdigest()[:16]
+    def describe(self) -> Source:
+        return describe(self.name, self.location.revision, self.config, self.weights)
 
     def file_stamps(self) -> dict[str, Any]:
         """Changes whenever the weights do, at no cost."""
@@ -118,6 +110,19 @@ def open_checkpoint(
     return Checkpoint(location, raw, config, tokenizer, trust_remote_code)
 
 
+def describe(name: str, revision: str | None, config: PreTrainedConfig, tensors: Tensors) -> Source:
+    """Identify a model by its q and k weights, in whatever files they are saved, and prove those finite."""
+    digest = hashlib.sha256()
+    for layer in range(config.num_hidden_layers):
+        for part in ("q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"):
+            if (key := attention_name(layer, part)) in tensors:
+                tensor = tensors.read(key)
+                if not tensor.isfinite().all():
+                    raise InputError(f"{key} holds NaN or infinity.", "Use a checkpoint from before it diverged.")
+                digest.update(tensor[::8].float().cpu().contiguous().numpy().data)
+    return Source(name=name, revision=revision, model_type=config.model_type, digest=digest.hexdigest()[:16])
+
+
 def check_vocabulary(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
     """Added tokens past the embedding are common and harmless, until a text uses one."""
     added = tokenizer.added_tokens_decoder
@@ -142,7 +147,9 @@ def _check_tensors(checkpoint: Checkpoint, weights: Weights) -> None:
     name, stored = checkpoint.name, weights.entries
     expected = _expected_shapes(checkpoint.config, weights)
     for key, entry in stored.items():
-        if re.search(r"\.(qweight|qzeros|weight_scale(_inv)?|absmax|SCB)$", key) or (key in expected and not entry.dtype):
+        if re.search(r"\.(qweight|qzeros|weight_scale(_inv)?|absmax|SCB)$", key) or (
+            key in expected and not entry.dtype
+        ):
             raise InputError(f"{name} is quantised ({entry.key}).", UNQUANTISED)
         if key not in expected and re.search(r"\.(q|k)_(layer)?norm\.", key):
             raise InputError(f"{name} already has QK-norm ({entry.key}).", "Train it as it is.")

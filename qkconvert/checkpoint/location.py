@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
-from ..errors import InputError, did_you_mean, first_line
+from ..errors import InputError, MachineError, did_you_mean, first_line
 from .aliases import ALIASES
 
 
@@ -99,7 +99,7 @@ def hub_failures(repo: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client lets its transport's own errors through
-        raise InputError(*_explain(error, repo)) from error
+        raise MachineError(*_explain(error, repo)) from error
 
 
 def _explain(error: BaseException, repo: str) -> tuple[str, str]:

@@ -1,10 +1,10 @@
 """Build an output in a locked sibling folder, so that it appears whole or not at all, and can be resumed."""
 
-import errno
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from safetensors import SafetensorError
 
-from ..errors import InputError, first_line, is_out_of_memory
+from ..errors import InputError, MachineError, first_line, machine_failures
 from ..report.record import RECORD_FILE
 
 _LOCK, _JOB, _REPLACED = "qkconvert.lock", "job", "replaced"
@@ -88,7 +87,7 @@ def _is_empty_folder(path: Path) -> bool:
 def staged(out: Path, job: dict[str, Any], overwrite: bool) -> Iterator[Stage]:
     """Yield a stage that holds this job's earlier progress, if any. Its files become `out` if the block ends well."""
     stage = Stage.beside(out)
-    with _resumable_failures(stage), _locked(stage, out):
+    with machine_failures(stage.root, resumable=True), _locked(stage, out):
         if (stage.root / _REPLACED).exists() and not out.exists():  # a run died between the two renames
             (stage.root / _REPLACED).rename(out)
         _check_free(out, overwrite)  # again: another run may have finished since
@@ -96,29 +95,10 @@ def staged(out: Path, job: dict[str, Any], overwrite: bool) -> Iterator[Stage]:
         try:
             yield stage
         except InputError as error:
-            if not isinstance(error, Interruption):
+            if not isinstance(error, MachineError):
                 _remove(stage)  # the same input would only fail again
             raise
         _publish(stage, out)
-
-
-class Interruption(InputError):
-    """The machine, not the input, stopped the work."""
-
-
-@contextmanager
-def _resumable_failures(stage: Stage) -> Iterator[None]:
-    again = "then run the same command again; it carries on where it stopped."
-    try:
-        yield
-    except (OSError, SafetensorError, MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise Interruption("Ran out of memory.", f"Free some, or choose another --device, {again}") from error
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-            raise Interruption(f"The disk that holds {stage.root} is full.", f"Free some space, {again}") from error
-        if isinstance(error, RuntimeError):
-            raise
-        raise Interruption(f"Reading or writing failed: {first_line(error)}.", f"Put that right, {again}") from error
 
 
 @contextmanager
@@ -183,3 +163,10 @@ def replacing(path: Path) -> Iterator[Path]:
     yield scratch
     flush(scratch)
     scratch.replace(path)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For the hidden states of a job that writes no model. TMPDIR chooses the disk."""
+    with machine_failures(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="qkconvert-") as folder:
+        yield Path(folder)

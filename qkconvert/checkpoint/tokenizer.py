@@ -16,7 +16,12 @@ _FILES = re.compile(
     r"tokenizer(_config\.json|\.json|\.model.*)|vocab\.json|merges\.txt|(special_tokens_map|added_tokens)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|[^/]+\.tiktoken"
 )
-_PROBES = (" leading space", "two spaces  1234567 and 3.14", "数字、かな、한글 café 🙂", "def f():\n\treturn 'I'M'\n\n\n")
+_PROBES = (
+    " leading space",
+    "two spaces  1234567 and 3.14",
+    "数字、かな、한글 café 🙂",
+    "def f():\n\treturn 'I'M'\n\n\n",
+)
 _CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": " Hi, 42."}]
 
 
@@ -46,7 +51,9 @@ def load_tokenizer(location: Location, config: Any, trust_remote_code: bool) -> 
 
 
 def _load(folder: Path, config: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False)
+    return AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
+    )
 
 
 def copy_tokenizer(
@@ -68,10 +75,13 @@ def copy_tokenizer(
         )
 
 
-def tokenizer_difference(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> str | None:
+def tokenizer_difference(
+    one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase, ids_only: bool = False
+) -> str | None:
     """The first thing that two tokenizers do differently."""
     mine, theirs = _behaviour(one), _behaviour(other)
-    return next((aspect for aspect in mine if mine[aspect] != theirs[aspect]), None)
+    aspects = ("its vocabulary", "its ids") if ids_only else mine
+    return next((aspect for aspect in aspects if mine[aspect] != theirs[aspect]), None)
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:

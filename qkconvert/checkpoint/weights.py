@@ -16,11 +16,11 @@ from ..errors import InputError, first_line
 from .families import UNQUANTISED, standard_name
 from .jsonfile import RESTORE, read_json
 from .location import Location, hub_failures
+from .tensors import BLOCK_ROWS
 
 # In the order in which transformers prefers them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-BLOCK_ROWS = 4096
 RECOMPUTED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
@@ -46,7 +46,9 @@ class Weights:
             for entry in self._list(file):
                 if not RECOMPUTED.search(entry.key):
                     self._add(entry)
-        if absent := sorted(key for key in listed - {e.key for e in self.entries.values()} if not RECOMPUTED.search(key)):
+        if absent := sorted(
+            key for key in listed - {e.key for e in self.entries.values()} if not RECOMPUTED.search(key)
+        ):
             raise InputError(f"The index of {location.name} lists {absent[0]}, which no shard holds.", RESTORE)
 
     def __contains__(self, name: str) -> bool:

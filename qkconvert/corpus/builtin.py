@@ -36,7 +36,9 @@ def documents(kind: str, held_out: bool) -> list[Row]:
 
 def held_out_windows(packer: Packer, tokens: int, length: int) -> list[Window]:
     """Windows of each kind in turn, until there are enough tokens or the reserved text is used up."""
-    by_kind = (packer.windows(packer.tokens(documents(k, held_out=True)), itertools.repeat(length), k) for k in TEXT_KINDS)
+    by_kind = (
+        packer.windows(packer.tokens(documents(k, held_out=True)), itertools.repeat(length), k) for k in TEXT_KINDS
+    )
     windows = []
     for window in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_kind))):
         if tokens > 0:

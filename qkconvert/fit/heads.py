@@ -53,7 +53,8 @@ class Heads:
         """Scale k up and q down, or the reverse, so that they are as short as can be and heads can share a gain."""
         q, k = self.by_key_head
         q_KGP, k_KGP = (
-            project(x_TD, w).square().mean(0).view(len(k), -1, 2, w.shape[1] // 2).sum(2) for w in (self.q_HdD, self.k_KdD)
+            project(x_TD, w).square().mean(0).view(len(k), -1, 2, w.shape[1] // 2).sum(2)
+            for w in (self.q_HdD, self.k_KdD)
         )
         by_pair = _balancing_factor(q_KGP.mean(1, keepdim=True), k_KGP)
         longest_query = (q_KGP / by_pair**2).sum(-1, keepdim=True).amax(1, keepdim=True)

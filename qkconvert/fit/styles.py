@@ -57,7 +57,9 @@ def _gains(rms_V: Tensor, channels: list[int], width: int) -> Tensor:
     return gains
 
 
-def _store_vectors(heads: Heads, rms: tuple[Tensor, Tensor], channels: Channels, full: bool = False) -> dict[str, Tensor]:
+def _store_vectors(
+    heads: Heads, rms: tuple[Tensor, Tensor], channels: Channels, full: bool = False
+) -> dict[str, Tensor]:
     sides = zip("qk", (heads.q_HdD, heads.k_KdD), rms, channels, strict=True)
     return {f"{s}_norm.weight": _gains(r, c, w.shape[1] * (len(w) if full else 1))[0] for s, w, r, c in sides}
 

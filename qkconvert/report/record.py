@@ -24,7 +24,7 @@ class Source(Result):
     name: str  # a hub id or an absolute path
     revision: str | None
     model_type: str
-    digest: str | None  # of its q and k weights
+    digest: str  # of its q and k weights
 
 
 class Ballast(Result):
@@ -99,7 +99,9 @@ class Checked(Result):
         """What the figures say that falls short of a failure."""
         doubts = []
         if self.kl > WARN_KL and self.passed:
-            doubts.append(f"KL to the source is {self.kl:.3g}, so its outputs have changed. `qkconvert heal` lowers it.")
+            doubts.append(
+                f"KL to the source is {self.kl:.3g}, so its outputs have changed. `qkconvert heal` lowers it."
+            )
         if self.fidelity.scale_kl > _MAX_SCALE_KL:
             doubts.append("Scaling q and k changes the outputs: they are so short that the norm's epsilon matters.")
         return doubts

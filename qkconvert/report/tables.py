@@ -21,7 +21,10 @@ def plan_rows(plan: Plan) -> Rows:
         ("Sample", repr(plan.sample)),
         ("Download", gigabytes(plan.download_bytes)),
         ("Disk", f"{gigabytes(plan.disk_bytes)} of {gigabytes(plan.disk_free_bytes)} free"),
-        ("Memory", f"about {gigabytes(plan.memory_bytes)} of {gigabytes(plan.memory_free_bytes)} free on {plan.device}"),
+        (
+            "Memory",
+            f"about {gigabytes(plan.memory_bytes)} of {gigabytes(plan.memory_free_bytes)} free on {plan.device}",
+        ),
         *((runtime, verdict(problems)) for runtime, problems in plan.runtime_problems.items()),
     ]
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,35 +11,9 @@ from transformers.masking_utils import create_causal_mask, create_sliding_window
 
 from ..checkpoint.config import skeleton
 from ..checkpoint.families import FAMILIES, expert_parts
-from ..checkpoint.weights import BLOCK_ROWS
+from ..checkpoint.tensors import Tensors
 from ..errors import InputError
 from ..names import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
-
-
-class Tensors(Protocol):
-    """Weights by name, on disk or in a loaded model."""
-
-    def __contains__(self, name: str) -> bool: ...
-    def read(self, name: str) -> Tensor: ...
-    def dtype(self, name: str) -> torch.dtype: ...
-    def row_blocks(self, name: str) -> Iterator[Tensor]: ...
-
-
-class LiveTensors:
-    def __init__(self, model: nn.Module) -> None:
-        self._tensors = model.state_dict()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def read(self, name: str) -> Tensor:
-        return self._tensors[name]
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self._tensors[name].dtype
-
-    def row_blocks(self, name: str) -> Iterator[Tensor]:
-        return iter(self._tensors[name].split(BLOCK_ROWS))
 
 
 class Decoder:

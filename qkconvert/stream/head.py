@@ -27,14 +27,15 @@ class Scores:
 class _RunningSoftmax:
     """One model's log-sum-exp, top token and logit of the true token, over the vocabulary seen so far."""
 
-    def __init__(self, hidden: Tensor, targets: Tensor) -> None:
+    def __init__(self, hidden: Tensor, targets: Tensor, dtype: torch.dtype = torch.float32) -> None:
+        self.dtype = dtype  # that the logits are rounded to
         self.hidden, self.targets = hidden, targets.to(hidden.device)
         self.log_sum, self.top_logit = torch.full((2, len(hidden)), -torch.inf, device=hidden.device)
         self.target_logit, self.top = torch.zeros_like(self.log_sum), torch.zeros_like(self.targets)
         self.seen = 0
 
     def add(self, head_rows: Tensor) -> Tensor:
-        logits = self.hidden @ head_rows.T
+        logits = (self.hidden @ head_rows.T).to(self.dtype).float()
         self.log_sum = self.log_sum.logaddexp(logits.logsumexp(-1))
         best, index = logits.max(-1)
         self.top = torch.where(best > self.top_logit, index + self.seen, self.top)
@@ -47,14 +48,17 @@ class _RunningSoftmax:
 
 
 def score(
-    windows: Sequence[Window], source: tuple[Decoder, Iterable[Tensor]], other: tuple[Decoder, Iterable[Tensor]]
+    windows: Sequence[Window],
+    source: tuple[Decoder, Iterable[Tensor]],
+    other: tuple[Decoder, Iterable[Tensor]],
+    other_dtype: torch.dtype = torch.float32,
 ) -> Iterator[Scores]:
     """Each side is a model and its final hidden states for these windows."""
     states = zip(source[1], other[1], strict=False)
     for group in _groups(windows):
         source_hidden, other_hidden = map(torch.cat, zip(*(next(states) for _ in group), strict=True))
         targets = torch.cat([window.ids.roll(-1) for window in group])
-        a, b = _RunningSoftmax(source_hidden, targets), _RunningSoftmax(other_hidden, targets)
+        a, b = _RunningSoftmax(source_hidden, targets), _RunningSoftmax(other_hidden, targets, other_dtype)
         gap = torch.zeros_like(a.log_sum)  # the mean of (source's logit - other's logit) under the source
         for source_rows, other_rows in zip(source[0].head_blocks(), other[0].head_blocks(), strict=True):
             earlier, logits = a.log_sum, a.add(source_rows)

@@ -53,7 +53,9 @@ class SelfCheck:
         unscaled = [next(self.converted.final())[:_SCALED_TOKENS]]
         (scaled,) = score(self._scaled.windows, (converted, unscaled), (converted, self._scaled.final()))
         text = [s for s in scores if not s.window.answers]
-        answers = [(s.other_loss - s.source_loss)[[i - 1 for i in s.window.answers]] for s in scores if s.window.answers]
+        answers = [
+            (s.other_loss - s.source_loss)[[i - 1 for i in s.window.answers]] for s in scores if s.window.answers
+        ]
         fidelity = Fidelity(
             tokens=sum(len(s.kl) for s in text),
             kl=mean([s.kl for s in text]),

@@ -1,8 +1,9 @@
 """Write a checkpoint again with QK-norm."""
 
 import os
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,13 +16,18 @@ from ..checkpoint.writer import ModelWriter
 from ..conversion import Conversion, ballast_fields
 from ..corpus.selection import Corpus, Selector
 from ..devices import choose_device
-from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
-from ..preflight import layer_memory, make_plan, source_warnings, stream_bytes
+from ..errors import InputError
+from ..options import DEFAULT_HEADROOM, FitOptions, Init, Recipe, Style
+from ..preflight import layer_memory, make_plan, source_warnings, stream_bytes, weight_bytes
 from ..progress import say, warn
+from ..recipes import load_recipe
 from ..report.card import write_card
 from ..report.plan import Plan
-from ..report.record import Report, Source, write_record
+from ..report.record import RECORD_FILE, Report, Source, read_record, write_record
 from ..stream.decoder import Decoder
+
+if TYPE_CHECKING:
+    from ..healing import Course
 
 
 def convert(
@@ -34,6 +40,8 @@ def convert(
     data: str | os.PathLike[str] | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
+    heal: bool = False,
+    recipe: str | os.PathLike[str] | None = None,
     max_kl: float | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
@@ -46,21 +54,28 @@ def convert(
     The arguments are the command's flags. Returns the self-check, whose `passed` is false if KL is above `max_kl`;
     the output is kept either way. A dry run returns the plan and writes nothing. Bad input raises `InputError`.
     """
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and (heal or recipe):
+        raise InputError("Conversion runs in one process.", "Convert first, then launch `heal` on the result.")
     options = FitOptions.checked(
         style=style, init=init, headroom=headroom, data=data, tokens=tokens, seq_len=seq_len, max_kl=max_kl
     )
+    settings = load_recipe(recipe) if heal or recipe is not None else None
     device = choose_device(device)
     checkpoint = open_checkpoint(source, revision=revision, trust_remote_code=trust_remote_code)
     out = check_out(out, checkpoint.location.folder, options.data, overwrite=overwrite)
     corpus = Selector(checkpoint.tokenizer, checkpoint.config, options).for_fit()
+    memory, scratch = layer_memory(checkpoint, corpus), stream_bytes(checkpoint, corpus)
+    if course := settings and _plan_healing(checkpoint, settings, options):
+        memory = max(memory, course.memory_bytes(checkpoint, device))
+        scratch += weight_bytes(checkpoint) + course.scratch_bytes(checkpoint)
     plan = make_plan(
         checkpoint,
         converted_fields(checkpoint.config, checkpoint.raw_config, style),
         corpus,
         out,
         device,
-        memory_bytes=layer_memory(checkpoint, corpus),
-        scratch_bytes=stream_bytes(checkpoint, corpus),
+        memory_bytes=memory,
+        scratch_bytes=scratch,
         warnings=source_warnings(checkpoint) + corpus.warnings,
     )
     for warning in plan.warnings:
@@ -73,8 +88,36 @@ def convert(
     origin = checkpoint.describe()
     job = {"version": __version__, "source": checkpoint.file_stamps(), "origin": origin.model_dump()}
     job |= {"options": options.model_dump(), "text": plan.text.digest}
-    with staged(out, job, overwrite) as stage:
-        return _write(checkpoint, origin, corpus, options, device, plan.warnings, stage)
+    write = partial(_write, checkpoint, origin, corpus, options, device, plan.warnings)
+    if not course:
+        with staged(out, job, overwrite) as stage:
+            return write(stage)
+    with staged(
+        out, job | {"recipe": course.recipe.model_dump(), "more": course.corpus.used().digest}, overwrite
+    ) as stage:
+        unhealed = stage.state / "unhealed"
+        if not unhealed.exists():
+            with staged(unhealed, job, overwrite=False) as inner:
+                write(inner)
+        return _heal(unhealed, checkpoint, course, options, device, stage)
+
+
+def _plan_healing(checkpoint: Checkpoint, recipe: Recipe, options: FitOptions) -> "Course":
+    from ..healing import Course  # peft and accelerate take seconds to import
+
+    return Course.plan(checkpoint, recipe, options.data)
+
+
+def _heal(
+    folder: Path, source: Checkpoint, course: "Course", options: FitOptions, device: torch.device, stage: Stage
+) -> Report:
+    from ..healing import Healer
+    from ..training.launch import make_accelerator
+
+    student = open_checkpoint(folder, converted=True, trust_remote_code=source.trust_remote_code)
+    healer = Healer(student, source, course, stage)
+    history = healer.train(make_accelerator(device, (), folder))
+    return healer.write(history, read_record(folder / RECORD_FILE), options.kl_limit, device, base=None)
 
 
 def _write(

@@ -1,0 +1,169 @@
+"""The command line: parse, call one function, show its result. Nothing heavy is imported until a command runs."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import qkconvert
+
+from .errors import InputError
+from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, Init, Style
+from .progress import say
+
+BAD_INPUT, CHECK_FAILED, INTERRUPTED = 2, 3, 130
+_COMMANDS = ("convert", "heal", "verify", "inspect")
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a hub id, or an alias such as llama-3-8b.")]
+Converted = Annotated[str, Argument(metavar="CONVERTED", help="A model that qkconvert wrote.")]
+Out = Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder to write.")]
+Data = Annotated[str | None, Option(metavar="FILE|DATASET", help="Your own text, in place of the built-in text.")]
+Tokens = Annotated[int | None, Option(metavar="N", help="How many tokens to run.")]
+SeqLen = Annotated[int | None, Option(metavar="N", help="The length of every window.")]
+RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="A shipped healing recipe, or a YAML file.")]
+MaxKl = Annotated[float | None, Option(metavar="X", help=f"Exit 3 above this KL.  [default: {DEFAULT_MAX_KL}]")]
+Device = Annotated[str | None, Option(metavar="D", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")]
+Revision = Annotated[str | None, Option(metavar="R", help="The hub model's branch, tag or commit.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the tokenizer's own code, if it has any.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qkconvert.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Check the input and print the plan. Writes nothing.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"qkconvert {qkconvert.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Add QK-norm to a trained Llama, Qwen or Mistral model without changing what it says.
+
+    `convert` is the default command: qkconvert llama-3-8b --out ./patched
+    """
+
+
+@app.command()
+def convert(
+    source: Model,
+    out: Out,
+    style: Annotated[Style, Option(help="The form of the norm. qwen3 loads everywhere as stock Qwen3.")] = "qwen3",
+    init: Annotated[Init, Option(help="How to set it up. rms and ones change the model's outputs.")] = "ballast",
+    headroom: Annotated[
+        float, Option(metavar="X", help="More lowers KL and raises the logit ceiling.")
+    ] = DEFAULT_HEADROOM,
+    data: Data = None,
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="Calibration tokens.  [default: 20 per hidden unit]")
+    ] = None,
+    seq_len: SeqLen = None,
+    heal: Annotated[bool, Option("--heal", help="Heal the result with LoRA. --recipe implies this.")] = False,
+    recipe: RecipeName = None,
+    max_kl: MaxKl = None,
+    device: Device = None,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Write MODEL again with QK-norm, and check it."""
+    _run("convert", **locals())
+
+
+@app.command()
+def heal(
+    model: Converted,
+    out: Out,
+    recipe: RecipeName = None,
+    data: Data = None,
+    tokens: Annotated[int | None, Option(metavar="N", help="Tokens to train on.  [default: the recipe's]")] = None,
+    teacher: Annotated[str | None, Option(metavar="MODEL", help="The source.  [default: the recorded one]")] = None,
+    max_kl: MaxKl = None,
+    log_with: Annotated[list[str] | None, Option(metavar="TRACKER", help="Such as tensorboard or wandb.")] = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Remove the error that is left, with LoRA."""
+    _run("heal", **locals())
+
+
+@app.command()
+def verify(
+    source: Annotated[str, Argument(metavar="SOURCE", help="The model that was converted.")],
+    converted: Converted,
+    data: Data = None,
+    tokens: Tokens = None,
+    seq_len: SeqLen = None,
+    max_kl: MaxKl = None,
+    device: Device = None,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+    json: Json = False,
+) -> None:
+    """Check that CONVERTED still says what SOURCE does."""
+    _run("verify", **locals())
+
+
+@app.command()
+def inspect(
+    model: Model,
+    out: Annotated[str | None, Option("--out", "-o", metavar="FILE", help="The HTML page to write.")] = None,
+    data: Data = None,
+    tokens: Tokens = None,
+    seq_len: SeqLen = None,
+    device: Device = None,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Show how large each head's attention logits are."""
+    _run("inspect", **locals())
+
+
+def _run(verb: str, /, json: bool, **arguments: Any) -> None:
+    """A command's parameters are those of the function of the same name."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves
+    from .report.terminal import show
+
+    try:
+        result = getattr(qkconvert, verb)(**{name: value for name, value in arguments.items() if value is not None})
+    except InputError as error:
+        say(f"Error: {error}", style="red")
+        raise typer.Exit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        say("Interrupted." + (" The same command carries on from here." if verb in ("convert", "heal") else ""))
+        raise typer.Exit(INTERRUPTED) from None
+    if result is None:  # not the main process
+        return
+    show(result, as_json=json)
+    if not getattr(result, "passed", True):
+        for failure in result.failures():
+            say(f"Failed: {failure}", style="red")
+        raise typer.Exit(CHECK_FAILED)
+    if arguments.get("out") and not arguments.get("dry_run"):
+        say(f"Wrote {arguments['out']}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+        arguments = ["convert", *arguments]
+    app(arguments, prog_name="qkconvert")

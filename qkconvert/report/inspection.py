@@ -1,0 +1,64 @@
+"""What `inspect` measured, and its verdict."""
+
+from typing import Literal
+
+from pydantic import computed_field
+
+from .record import Result
+
+# A rule of thumb. Healthy small models stay under about 50, and runs that diverge pass 1,000.
+LARGE_LOGIT = 100
+
+
+class LayerInspection(Result):
+    """The lists have an entry for each query head."""
+
+    peak_logit: list[float]  # the largest magnitude
+    centred_peak: list[float]  # the same, after taking from each query's logits the constant that best centres them
+    entropy: list[float]  # the mean over queries, in nats
+    q_length_first: float  # the mean over heads, at a window's first token
+    q_length_rest: float
+    k_length_first: float
+    k_length_rest: float
+    ceiling: float | None  # None without QK-norm
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def finding(self) -> Literal["fine", "offset", "spread"]:
+        if max(self.centred_peak) > LARGE_LOGIT:
+            return "spread"
+        return "offset" if max(self.peak_logit) > LARGE_LOGIT else "fine"
+
+
+class Inspection(Result):
+    model: str
+    tokens: int
+    layers: list[LayerInspection]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> str:
+        peak = max(max(layer.peak_logit) for layer in self.layers)
+        sentences = []
+        if where := self._where("spread"):
+            sentences.append(
+                f"Near trouble: {where}. Logits there are spread over more than ±{LARGE_LOGIT}, "
+                "so softmax is close to one-hot and training can spike."
+            )
+        if where := self._where("offset"):
+            sentences.append(
+                f"Large logits from a constant offset: {where}. Softmax ignores the offset, "
+                "but it costs precision in bf16 and can overflow fp16."
+            )
+        sentences.append(
+            f"The peak logit is {peak:,.0f}."
+            if sentences
+            else f"No layer is near trouble: the peak logit is {peak:,.0f}."
+        )
+        if ceilings := [layer.ceiling for layer in self.layers if layer.ceiling is not None]:
+            return " ".join([*sentences, f"With today's gains, QK-norm lets no logit pass {max(ceilings):,.0f}."])
+        return " ".join([*sentences, "The model has no QK-norm, so nothing bounds its logits in further training."])
+
+    def _where(self, finding: str) -> str:
+        found = [str(index) for index, layer in enumerate(self.layers) if layer.finding == finding]
+        return f"layer{'s' * (len(found) > 1)} {', '.join(found)}" if found else ""

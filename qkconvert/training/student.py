@@ -1,0 +1,108 @@
+"""The converted model with its trainable parts, and its loss."""
+
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from ..checkpoint.folder import Checkpoint
+from ..devices import has_fast_bf16
+from ..errors import InputError
+from ..fit.styles import BALLAST_GAIN
+from ..names import EMBEDDING, HEAD, attention_name
+from ..options import Recipe
+
+_LOGITS_PER_CHUNK = 2**24
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    """Of the frozen weights. A CPU keeps fp32: bf16's own noise is much of the error that is left to heal."""
+    return torch.bfloat16 if device.type != "cpu" and has_fast_bf16(device) else torch.float32
+
+
+def lora_config(checkpoint: Checkpoint, recipe: Recipe) -> peft.LoraConfig:
+    has_experts = hasattr(checkpoint.config, "num_experts_per_tok")
+    if has_experts and (mlp := {"gate_proj", "up_proj", "down_proj"} & {*recipe.targets}):
+        raise InputError(f"The recipe targets {min(mlp)}, but experts are not healed.", "Target attention only.")
+    has_key_gains = getattr(checkpoint.config, "qk_norm_style", None) != "cosine"
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.rank,
+        lora_alpha=recipe.rank,
+        target_modules=sorted(recipe.targets),
+        modules_to_save=["q_norm", "k_norm"] if has_key_gains else ["q_norm"],
+    )
+
+
+def load_trunk(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> nn.Module:
+    """The decoder stack with LoRA in it. The head stays outside, so that sharding never touches it."""
+    model = AutoModelForCausalLM.from_pretrained(
+        checkpoint.location.folder, config=checkpoint.config, dtype=training_dtype(device), trust_remote_code=False
+    )
+    torch.manual_seed(recipe.seed)
+    peft.get_peft_model(model, lora_config(checkpoint, recipe))
+    trunk = model.model
+    for parameter in trunk.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()  # updates to a bf16 gain round away
+    for index, layer in enumerate(trunk.layers):
+        for name in ("q", "k"):
+            getattr(layer.self_attn, f"{name}_norm").register_forward_hook(lambda _, args, out: out.to(args[0].dtype))
+            if getattr(checkpoint.config, "qk_norm_style", None) == "cosine":
+                weight = checkpoint.weights.read(attention_name(index, f"{name}_proj.weight"))
+                _keep_empty_rows_empty(getattr(layer.self_attn, f"{name}_proj"), weight)
+    if recipe.gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})  # the reentrant kind cuts LoRA's gradients
+    for layer in trunk.layers:
+        layer.self_attn.attention_dropout = 0.0
+    return trunk
+
+
+def _keep_empty_rows_empty(projection: Any, weight: Tensor) -> None:
+    """In the cosine style, only these rows of zeros keep the other side's ballast out of the logits."""
+    is_used = weight.any(dim=1)
+    for lora_b in getattr(projection, "lora_B", {}).values():
+        lora_b.register_forward_hook(lambda _, args, out: out * is_used.to(out.device))
+
+
+def is_gain(name: str) -> bool:
+    return "_norm." in name
+
+
+def hold_ballast_gains(trunk: nn.Module) -> None:
+    """Call before each step. Goes by value, so it works on any shard of a parameter."""
+    for name, parameter in trunk.named_parameters():
+        if parameter.requires_grad and is_gain(name) and parameter.numel():
+            if parameter.grad is None:
+                raise InputError(f"{name} gets no gradient.", "Turn off fused norm kernels while healing.")
+            parameter.grad.mul_(parameter.detach() != BALLAST_GAIN)
+
+
+class Head:
+    """The frozen head that teacher and student share. It is applied to a few tokens at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        name = HEAD if HEAD in checkpoint.weights else EMBEDDING
+        self.weight = checkpoint.weights.read(name).to(device, training_dtype(device))
+
+    def log_probs(self, hidden_ND: Tensor) -> Tensor:
+        return (hidden_ND.to(self.weight.dtype) @ self.weight.T).float().log_softmax(-1)
+
+    def kl(self, teacher: Tensor, student: Tensor) -> Tensor:
+        """The mean KL. Its gradient is worked out chunk by chunk here, so no logits are kept for the backward pass."""
+        teacher_ND, student_ND = teacher.flatten(0, -2), student.flatten(0, -2)
+        total, gradients = student_ND.new_zeros((), dtype=torch.float32), []
+        step = max(1, _LOGITS_PER_CHUNK // len(self.weight))
+        with torch.no_grad():
+            for teacher_part, student_part in zip(teacher_ND.split(step), student_ND.split(step), strict=True):
+                wanted, given = self.log_probs(teacher_part), self.log_probs(student_part)
+                wanted_p = wanted.exp()
+                total += wanted.sub_(given).mul_(wanted_p).sum()
+                if student.requires_grad:
+                    gradients.append(given.exp_().sub_(wanted_p).to(self.weight.dtype) @ self.weight)
+        if gradients:
+            carrier = (student_ND.float() * torch.cat(gradients).float()).sum()
+            total = total + (carrier - carrier.detach())
+        return total / len(student_ND)
