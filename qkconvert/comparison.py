@@ -1,6 +1,6 @@
 """Compare two checkpoints on disk, a source and its converted model, one layer at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -12,11 +12,21 @@ from .errors import InputError
 from .names import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from .progress import progress
 from .report.record import Ballast, Fidelity, LayerReport
-from .stream.decoder import Decoder, Layer
+from .stream.decoder import Decoder
 from .stream.head import Scores
 from .stream.selfcheck import SelfCheck
 
-_SHAPE = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+_SHAPE = (
+    "num_hidden_layers",
+    "intermediate_size",
+    "num_experts",
+    "attention_bias",
+    "hidden_size",
+    "vocab_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
 # What a trainer may change without changing any logit, and what other keys imply.
 _INCIDENTAL = {
     *("architectures", "model_type", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "attention_dropout"),
@@ -30,27 +40,26 @@ def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
     changed = [
         k for k, value in expected.items() if k not in _INCIDENTAL and getattr(converted.config, k, None) != value
     ]
+    if hasattr(converted.config, "num_experts_per_tok") != ("num_experts" in expected):
+        changed.append("num_experts")
     if unlike := [key for key in changed if key in _SHAPE]:
         cause = f"{converted.name} was not converted from {source.name}: they differ in {unlike[0]}."
         raise InputError(cause, "Name the model that it was converted from.")
     return changed
 
 
-def changed_outer_tensors(source: Checkpoint, converted: Checkpoint) -> Iterator[str]:
+def changed_tensors(source: Checkpoint, converted: Checkpoint) -> Iterator[str]:
+    """Among those that neither converting nor healing changes."""
     for name in (EMBEDDING, FINAL_NORM, HEAD):
         blocks = (c.weights.row_blocks(name if name in c.weights else EMBEDDING) for c in (source, converted))
         if not all(_same(a, b) for a, b in zip(*blocks, strict=True)):
             yield name
-
-
-def changed_layer_tensors(source: Layer, converted: Layer) -> Iterator[str]:
-    """Apart from the norms, which the source lacks. A bias that only the converted model has must be zero."""
-    original = source.module.state_dict()
-    for name, tensor in converted.module.state_dict().items():
-        if not name.startswith(("self_attn.q_norm", "self_attn.k_norm")) and not _same(
-            original[name] if name in original else torch.zeros_like(tensor), tensor
-        ):
-            yield layer_prefix(source.index) + name
+    decoders = [Decoder(c.config, c.weights, torch.device("cpu")) for c in (source, converted)]
+    for index in range(decoders[0].depth):
+        for name, shape in decoders[1].shapes(index).items():
+            may_change = name.startswith(("self_attn.q_", "self_attn.k_"))
+            if not may_change and not _same(*(decoder.read(index, name, shape) for decoder in decoders)):
+                yield layer_prefix(index) + name
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -64,18 +73,16 @@ def compare(
     windows: Sequence[Window],
     scratch: Path,
     device: torch.device,
-    on_layer: Callable[[Layer, Layer], None] = lambda source, converted: None,
 ) -> tuple[Fidelity, list[LayerReport], list[Scores]]:
     decoders = [Decoder(checkpoint.config, checkpoint.weights, device) for checkpoint in (source, converted)]
     check, layers = SelfCheck(scratch, windows, *decoders), []
     check.start()
     with progress("Checking layers", decoders[0].depth) as advance:
         for index in range(decoders[0].depth):
-            pair = decoders[0].layer(index), decoders[1].layer(index)
-            layers.append(check.step(*pair, _recorded_ballast(converted, index)))
-            on_layer(*pair)
+            layers.append(
+                check.step(decoders[0].layer(index), decoders[1].layer(index), _recorded_ballast(converted, index))
+            )
             check.forget(index)
-            del pair  # before the next two are loaded
             advance()
     fidelity, scores = check.finish()
     return fidelity, layers, scores

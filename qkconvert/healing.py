@@ -22,7 +22,9 @@ from .stream.decoder import Decoder
 from .training.lessons import TOKENS_PER_PASS
 from .training.loop import History, Trainer
 from .training.merge import adapter_tensors, merged_layer, write_adapter
-from .training.student import Head, load_trunk, lora_config, training_dtype
+from .training.student import Head, load_trunk, training_dtype
+
+_RATE_TIMES_WIDTH, _MAX_RATE = 1.2, 1e-2
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,16 @@ class Course:
 
     @classmethod
     def plan(cls, model: Checkpoint, recipe: Recipe, data: str | None) -> "Course":
-        recipe = recipe.model_copy(update={"seq_len": min(recipe.seq_len, model.config.max_position_embeddings)})
-        selector = Selector(model.tokenizer, model.config, TextOptions(data=data, seq_len=recipe.seq_len))
-        corpus = selector.for_healing(-(-recipe.tokens // recipe.epochs), recipe.seed)
-        lora_config(model, recipe)  # refuses a recipe that doesn't suit the model
+        config = model.config
+        rate = recipe.learning_rate or min(_MAX_RATE, _RATE_TIMES_WIDTH / config.hidden_size)
+        length = min(recipe.seq_len, config.max_position_embeddings)
+        recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
+        selector = Selector(model.tokenizer, config, TextOptions(data=data, seq_len=length))
+        corpus = selector.for_healing(recipe.tokens, recipe.seed)
         return cls(recipe, data, corpus, 0 if data else round(recipe.generated_share * len(corpus.windows)))
 
     def scratch_bytes(self, model: Checkpoint) -> int:
-        tokens = count_tokens(self.corpus.windows + self.corpus.held_out)
+        tokens = int((1 - self.recipe.attention_share) * self.recipe.tokens) + count_tokens(self.corpus.held_out)
         return model.config.hidden_size * (2 * tokens + 2 * 4 * min(tokens, TOKENS_PER_PASS))
 
     @staticmethod
@@ -65,15 +69,14 @@ class Healer:
         recipe, corpus, device = self.course.recipe, self.course.corpus, accelerator.device
         with torch.random.fork_rng(devices=[]):
             trunk = load_trunk(self.student, recipe, device)
-        trainer = Trainer(accelerator, trunk, Head(self.student, device), recipe, self.stage.state)
+        teacher = Decoder(self.teacher.config, self.teacher.weights, device)
+        trainer = Trainer(accelerator, trunk, Head(self.student, device), teacher, recipe, self.stage.state)
         start = Packer(self.student.tokenizer, self.student.config.vocab_size).start
         prompts, kept = corpus.windows[: self.course.generated_windows], corpus.windows[self.course.generated_windows :]
         windows = trainer.lessons.generate(trainer.trunk, trainer.head, prompts, start, recipe.seed) + kept
         held_out = [window for window in corpus.held_out if not window.answers]
-        teacher = Decoder(self.teacher.config, self.teacher.weights, device)
-        trainer.lessons.prepare(teacher, {"train": windows, "held-out": held_out})
         with torch.enable_grad():
-            history = trainer.train(len(windows), len(held_out))
+            history = trainer.train(windows, held_out)
         del trainer, trunk
         accelerator.free_memory()
         gc.collect()

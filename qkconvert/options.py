@@ -8,7 +8,6 @@ from .errors import InputError, did_you_mean
 
 Style = Literal["qwen3", "per-head", "cosine", "full-width"]
 Init = Literal["ballast", "rms", "ones"]
-Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.25
@@ -39,9 +38,9 @@ class Options(BaseModel):
             if problem["type"] == "extra_forbidden":
                 remedy = f"{did_you_mean(key, cls.model_fields)}The keys are {', '.join(cls.model_fields)}."
                 raise InputError(f"{origin} has the unknown key '{key:.60}'.", remedy) from None
-            where = f"{key} in {origin}" if origin else f"--{key.replace('_', '-')}"
+            where = f"{origin}: {key}" if origin else f"--{key.replace('_', '-')}"
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-            hint = did_you_mean(str(problem["input"]), get_args(Style) + get_args(Init) + get_args(Projection))
+            hint = did_you_mean(str(problem["input"]), get_args(Style) + get_args(Init))
             raise InputError(f"{where} can't be {problem['input']!r:.60}.", f"{hint}{reason}.") from None
 
 
@@ -76,22 +75,15 @@ class Recipe(Options):
     """How to heal. docs/healing.md describes each key."""
 
     format_version: Literal[1] = 1
-    tokens: Annotated[Count, Field(ge=64)] = 49_152
-    seq_len: Annotated[Count, Field(ge=16)] = 512
-    epochs: Annotated[Count, Field(ge=1)] = 1
-    generated_share: Annotated[Number, Field(ge=0, le=1)] = 0.125
+    tokens: Annotated[Count, Field(ge=64)] = 98_304
+    seq_len: Annotated[Count, Field(ge=16)] = 256
+    generated_share: Annotated[Number, Field(ge=0, le=1)] = 0.0833
+    attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.875
     batch_windows: Annotated[Count, Field(ge=1)] = 1
     micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
-    learning_rate: Annotated[Number, Field(gt=0, le=1)] = 3e-4
-    gain_learning_rate: Annotated[Number, Field(gt=0, le=1)] = 1e-3
-    rank: Annotated[Count, Field(ge=1, le=1024)] = 16
-    targets: Annotated[tuple[Projection, ...], Field(min_length=1)] = ("q_proj", "k_proj")
+    learning_rate: Annotated[Number, Field(gt=0, le=1)] | None = None  # by the model's width
+    rank: Annotated[Count, Field(ge=1, le=1024)] = 32
     gradient_checkpointing: bool = False
-    evaluations: Annotated[Count, Field(ge=1)] = 3
-    save_every: Annotated[Count, Field(ge=1)] = 8
+    evaluations: Annotated[Count, Field(ge=1)] = 2
+    save_every: Annotated[Count, Field(ge=1)] = 16
     seed: Annotated[Count, Field(ge=0, le=2**31)] = 0
-
-    @field_validator("targets", mode="before")
-    @classmethod
-    def _split_names(cls, value: Any) -> Any:
-        return value.replace(",", " ").split() if isinstance(value, str) else value

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .checkpoint.destination import partial_folder
 from .checkpoint.families import FAMILIES, foreign_keys, translate
 from .checkpoint.folder import Checkpoint
 from .corpus.selection import Corpus
@@ -36,7 +37,7 @@ def make_plan(
     location, weights = checkpoint.location, checkpoint.weights
     download = sum(location.sizes[file] for file in weights.files if not location.is_fetched(file))
     out_disk, cache_disk = _existing_parent(out), _existing_parent(location.folder)
-    disk = weight_bytes(checkpoint) + scratch_bytes - _bytes_in(out.with_name(out.name + ".partial"))
+    disk = weight_bytes(checkpoint) + scratch_bytes - _bytes_in(partial_folder(out))
     if out_disk.stat().st_dev == cache_disk.stat().st_dev:
         disk += download
     else:

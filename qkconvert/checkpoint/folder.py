@@ -1,9 +1,11 @@
 """An opened checkpoint, whose config, tensors and tokenizer are known to agree."""
 
 import hashlib
+import math
 import os
 import re
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,9 +21,9 @@ from .config import MAX_CONFIG_BYTES, resolve, skeleton
 from .families import CONVERTED_TYPES, UNQUANTISED, expert_parts, refuse_quantised, refuse_unconvertible
 from .jsonfile import RESTORE, read_json
 from .location import Location, locate
-from .tokenizer import load_tokenizer
 from .tensors import Tensors
-from .weights import Weights
+from .tokenizer import load_tokenizer
+from .weights import Entry, Weights, weight_files
 
 _MISMATCH = "Use the config.json that was saved with these weights."
 
@@ -45,12 +47,29 @@ class Checkpoint:
     @cached_property
     def weights(self) -> Weights:
         """The tensors, checked against the config from the files' headers alone."""
-        entry_file = self.raw_config.get("transformers_weights")
-        weights = Weights(self.location, entry_file if isinstance(entry_file, str) else None)
+        weights = Weights(self.location, self._entry_file)
         if self.config.tie_word_embeddings and EMBEDDING not in weights and HEAD in weights:
             weights.entries[EMBEDDING] = weights.entries.pop(HEAD)
         _check_tensors(self, weights)
         return weights
+
+    @property
+    def _entry_file(self) -> str | None:
+        named = self.raw_config.get("transformers_weights")
+        return named if isinstance(named, str) else None
+
+    def assume_unseen_weights(self) -> bool:
+        """For a dry run. Pickled files have no headers, so if they are still on the hub, take the config's word."""
+        files, _ = weight_files(self.location, self._entry_file)
+        if all(file.endswith(".safetensors") or self.location.is_fetched(file) for file in files):
+            return False
+        shapes = _expected_shapes(self.config, stored=())
+        is_wide = sum(self.location.sizes[file] for file in files) > 3 * sum(map(math.prod, shapes.values()))
+        dtype = torch.float32 if is_wide else torch.float16
+        self.weights = Weights.assumed(
+            self.location, files, {n: Entry(files[0], n, s, dtype) for n, s in shapes.items()}
+        )
+        return True
 
     @property
     def dtype(self) -> torch.dtype:
@@ -145,7 +164,7 @@ def _read_config(location: Location) -> dict[str, Any]:
 
 def _check_tensors(checkpoint: Checkpoint, weights: Weights) -> None:
     name, stored = checkpoint.name, weights.entries
-    expected = _expected_shapes(checkpoint.config, weights)
+    expected = _expected_shapes(checkpoint.config, stored)
     for key, entry in stored.items():
         if re.search(r"\.(qweight|qzeros|weight_scale(_inv)?|absmax|SCB)$", key) or (
             key in expected and not entry.dtype
@@ -169,10 +188,10 @@ def _check_tensors(checkpoint: Checkpoint, weights: Weights) -> None:
             raise InputError(cause, f"{_MISMATCH} If the tensor is unused, load the model and save it again.")
 
 
-def _expected_shapes(config: PreTrainedConfig, weights: Weights) -> dict[str, tuple[int, ...]]:
+def _expected_shapes(config: PreTrainedConfig, stored: Container[str]) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for name, tensor in skeleton(config).state_dict().items():
-        experts = [] if name in weights else expert_parts(name, len(tensor))
+        experts = [] if name in stored else expert_parts(name, len(tensor))
         for parts in experts:
             shapes |= dict.fromkeys(parts, (tensor.shape[1] // len(parts), tensor.shape[2]))
         if not experts:

@@ -39,7 +39,7 @@ class Entry:
 class Weights:
     def __init__(self, location: Location, entry_file: str | None = None) -> None:
         self.location = location
-        self.files, listed = _weight_files(location, entry_file)
+        self.files, listed = weight_files(location, entry_file)
         self.entries: dict[str, Entry] = {}
         self._unmappable: dict[str, dict[str, Tensor]] = {}
         for file in self.files:
@@ -50,6 +50,13 @@ class Weights:
             key for key in listed - {e.key for e in self.entries.values()} if not RECOMPUTED.search(key)
         ):
             raise InputError(f"The index of {location.name} lists {absent[0]}, which no shard holds.", RESTORE)
+
+    @classmethod
+    def assumed(cls, location: Location, files: list[str], entries: dict[str, Entry]) -> "Weights":
+        """Entries that no file has confirmed: enough to plan with, but not to read."""
+        weights = cls.__new__(cls)
+        weights.location, weights.files, weights.entries = location, files, entries
+        return weights
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -118,7 +125,7 @@ class Weights:
         return tensors
 
 
-def _weight_files(location: Location, entry_file: str | None) -> tuple[list[str], set[str]]:
+def weight_files(location: Location, entry_file: str | None) -> tuple[list[str], set[str]]:
     """The files that hold the weights, and the tensors that an index promises."""
     entry = next((file for file in ([entry_file] if entry_file else ENTRY_FILES) if file in location.sizes), None)
     if entry is None:

@@ -147,6 +147,7 @@ class QKNormForTokenClassification(WithStyledNorms, transformers.Qwen3ForTokenCl
 
 
 class QKNormForQuestionAnswering(WithStyledNorms, transformers.Qwen3ForQuestionAnswering):
+    base_model_prefix = "model"  # the stock class looks for "transformer", and so misses the stored trunk
     config_class = QKNormConfig
 
 
@@ -167,6 +168,7 @@ class QKNormMoeForTokenClassification(WithStyledNorms, transformers.Qwen3MoeForT
 
 
 class QKNormMoeForQuestionAnswering(WithStyledNorms, transformers.Qwen3MoeForQuestionAnswering):
+    base_model_prefix = "model"
     config_class = QKNormMoeConfig
 
 

@@ -1,6 +1,7 @@
 """Find and read a healing recipe: one shipped here by name, or the user's own YAML file."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..report.record import refuse_newer
 FOLDER = Path(__file__).parent
 MAX_BYTES = 2**16
 MAX_DEPTH = 8
+_UNSET = ("", "~", "null")
+_TITLE = re.compile(r"\A[^\W\d][^:=\n]*[^\d\s:]\n(?=\s*\n)")  # a line of words, then a blank one
 _SHAPE = "Write one `key: value` on each line, as the shipped recipes do."
 
 
@@ -46,7 +49,7 @@ def _read(name: str) -> dict[str, Any]:
     # Editors and web pages leave tabs, no-break spaces and curly quotes, none of which a value can hold.
     text = decode(raw, name).translate(str.maketrans("\t\xa0“”‘’", "  \"\"''"))
     try:
-        return _parse(text, name)
+        return _parse(_TITLE.sub("", text), name)
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"The recipe {name} is not valid YAML: {first_line(error)}.", _SHAPE) from error
 
@@ -69,4 +72,4 @@ def _parse(text: str, name: str) -> dict[str, Any]:
         values[key] = yaml.BaseLoader("").construct_object(value_node, deep=True)
     if str(values.get("format_version")).strip().isdecimal():
         values["format_version"] = int(values["format_version"])
-    return values
+    return {key: value for key, value in values.items() if key not in Recipe.model_fields or value not in _UNSET}

@@ -39,19 +39,23 @@ class Decoder:
         module = copy.deepcopy(self._trunk.layers[index], {id(self.config): self.config})
         given = given or {}
         state = {
-            name: given[name].to(self.device, torch.float32) if name in given else self._load(index, name, empty)
-            for name, empty in module.state_dict().items()
+            name: given[name].to(self.device, torch.float32) if name in given else self.read(index, name, shape)
+            for name, shape in self.shapes(index).items()
         }
         module.load_state_dict(state, assign=True)
         return Layer(self, index, module)
 
-    def _load(self, index: int, local_name: str, empty: Tensor) -> Tensor:
+    def shapes(self, index: int) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in self._trunk.layers[index].state_dict().items()}
+
+    def read(self, index: int, local_name: str, shape: torch.Size) -> Tensor:
+        """One of a layer's tensors, as transformers would load it in fp32."""
         name = layer_prefix(index) + local_name
         if name in self.tensors:
             return self.tensors.read(name).to(self.device).float()
         if name.endswith("o_proj.bias"):  # Qwen3 has one where Qwen2 has none
-            return torch.zeros(empty.shape, device=self.device)
-        fused = torch.empty(empty.shape, device=self.device)
+            return torch.zeros(shape, device=self.device)
+        fused = torch.empty(shape, device=self.device)
         for expert, parts in zip(fused, expert_parts(name, len(fused)), strict=True):
             for rows, part in zip(expert.chunk(len(parts)), parts, strict=True):
                 rows.copy_(self.tensors.read(part))

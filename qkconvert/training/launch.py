@@ -43,7 +43,7 @@ def make_accelerator(device: torch.device, log_with: str | Sequence[str], out: P
 def tracking(accelerator: Accelerator, recipe: Recipe) -> Iterator[None]:
     if accelerator.is_main_process and recipe.batch_windows < accelerator.num_processes:
         warn(f"A step has {recipe.batch_windows} windows, so some processes idle. Raise the recipe's batch_windows.")
-    accelerator.init_trackers("qkconvert", recipe.model_dump() | {"targets": " ".join(recipe.targets)})
+    accelerator.init_trackers("qkconvert", recipe.model_dump())
     try:
         yield
     finally:

@@ -57,11 +57,9 @@ class Lessons:
         return [Window(ids, "generated") for path in paths for ids in load_file(path, backend="pread")["ids"]]
 
     @torch.no_grad()
-    def prepare(self, teacher: Decoder, sets: dict[str, list[Window]]) -> None:
+    def prepare(self, teacher: Decoder, sets: dict[str, dict[int, Window]]) -> None:
         """Each process runs the teacher on its share of the windows that have no lesson yet."""
-        everything = [
-            (self._path(name, i), window) for name, windows in sets.items() for i, window in enumerate(windows)
-        ]
+        everything = [(self._path(name, i), window) for name, windows in sets.items() for i, window in windows.items()]
         share = everything[self._accelerator.process_index :: self._accelerator.num_processes]
         missing = [(path, window) for path, window in share if not path.exists()]
         size = max(1, TOKENS_PER_PASS // len(everything[0][1].ids))

@@ -23,15 +23,12 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 def lora_config(checkpoint: Checkpoint, recipe: Recipe) -> peft.LoraConfig:
-    has_experts = hasattr(checkpoint.config, "num_experts_per_tok")
-    if has_experts and (mlp := {"gate_proj", "up_proj", "down_proj"} & {*recipe.targets}):
-        raise InputError(f"The recipe targets {min(mlp)}, but experts are not healed.", "Target attention only.")
     has_key_gains = getattr(checkpoint.config, "qk_norm_style", None) != "cosine"
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.rank,
         lora_alpha=recipe.rank,
-        target_modules=sorted(recipe.targets),
+        target_modules=["k_proj", "q_proj"],
         modules_to_save=["q_norm", "k_norm"] if has_key_gains else ["q_norm"],
     )
 
@@ -67,14 +64,10 @@ def _keep_empty_rows_empty(projection: Any, weight: Tensor) -> None:
         lora_b.register_forward_hook(lambda _, args, out: out * is_used.to(out.device))
 
 
-def is_gain(name: str) -> bool:
-    return "_norm." in name
-
-
 def hold_ballast_gains(trunk: nn.Module) -> None:
     """Call before each step. Goes by value, so it works on any shard of a parameter."""
     for name, parameter in trunk.named_parameters():
-        if parameter.requires_grad and is_gain(name) and parameter.numel():
+        if parameter.requires_grad and "_norm." in name and parameter.numel():
             if parameter.grad is None:
                 raise InputError(f"{name} gets no gradient.", "Turn off fused norm kernels while healing.")
             parameter.grad.mul_(parameter.detach() != BALLAST_GAIN)

@@ -9,8 +9,9 @@ import torch
 
 from .. import __version__
 from ..checkpoint.config import converted_fields, resolve
+from ..checkpoint.destination import check_out
 from ..checkpoint.folder import Checkpoint, open_checkpoint
-from ..checkpoint.staging import Stage, check_out, staged
+from ..checkpoint.staging import Stage, staged
 from ..checkpoint.tokenizer import copy_tokenizer
 from ..checkpoint.writer import ModelWriter
 from ..conversion import Conversion, ballast_fields
@@ -28,6 +29,8 @@ from ..stream.decoder import Decoder
 
 if TYPE_CHECKING:
     from ..healing import Course
+
+_UNSEEN = "The weights are pickled, so their names, shapes and dtype can't be checked until they are downloaded."
 
 
 def convert(
@@ -64,6 +67,7 @@ def convert(
     checkpoint = open_checkpoint(source, revision=revision, trust_remote_code=trust_remote_code)
     out = check_out(out, checkpoint.location.folder, options.data, overwrite=overwrite)
     corpus = Selector(checkpoint.tokenizer, checkpoint.config, options).for_fit()
+    unseen = [_UNSEEN] if dry_run and checkpoint.assume_unseen_weights() else []
     memory, scratch = layer_memory(checkpoint, corpus), stream_bytes(checkpoint, corpus)
     if course := settings and _plan_healing(checkpoint, settings, options):
         memory = max(memory, course.memory_bytes(checkpoint, device))
@@ -76,7 +80,7 @@ def convert(
         device,
         memory_bytes=memory,
         scratch_bytes=scratch,
-        warnings=source_warnings(checkpoint) + corpus.warnings,
+        warnings=unseen + source_warnings(checkpoint) + corpus.warnings,
     )
     for warning in plan.warnings:
         warn(warning)

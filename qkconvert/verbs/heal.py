@@ -7,10 +7,11 @@ from contextlib import nullcontext
 import torch
 
 from .. import __version__
+from ..checkpoint.destination import check_out
 from ..checkpoint.folder import Checkpoint, open_checkpoint
-from ..checkpoint.staging import Stage, check_out, staged
+from ..checkpoint.staging import Stage, staged
 from ..checkpoint.tokenizer import tokenizer_difference
-from ..comparison import changed_outer_tensors, changed_settings
+from ..comparison import changed_settings, changed_tensors
 from ..devices import choose_device
 from ..errors import InputError
 from ..healing import Course, Healer
@@ -109,6 +110,6 @@ def _check_teacher(student: Checkpoint, teacher: Checkpoint, record: Report | No
     digest = teacher.describe().digest
     if record and record.source.digest != digest:
         raise InputError(f"{teacher.name} is not the model that {student.name} was converted from.", _NAME_IT)
-    if changed := next(changed_outer_tensors(teacher, student), None):
+    if changed := next(changed_tensors(teacher, student), None):
         cause = f"{changed} differs between {student.name} and the teacher {teacher.name}."
         raise InputError(cause, f"{_NAME_IT} Heal before any training of your own, which healing would undo.")

@@ -10,13 +10,12 @@ from transformers import PreTrainedTokenizerBase
 from ..checkpoint.folder import Checkpoint, open_checkpoint
 from ..checkpoint.staging import scratch_folder
 from ..checkpoint.tokenizer import tokenizer_difference
-from ..comparison import changed_layer_tensors, changed_outer_tensors, changed_settings, compare
+from ..comparison import changed_settings, changed_tensors, compare
 from ..corpus.selection import WINDOW, Selector
 from ..corpus.windows import Window
 from ..devices import choose_device
 from ..options import DEFAULT_MAX_KL, TextOptions
 from ..progress import progress
-from ..report.record import RECORD_FILE, read_record
 from ..report.verification import Verification, WorstToken
 from ..stream.decoder import Decoder
 from ..stream.head import Scores, score
@@ -47,16 +46,13 @@ def verify(
     device = choose_device(device)
     original = open_checkpoint(source, revision=revision, trust_remote_code=trust_remote_code)
     model = open_checkpoint(converted, converted=True, trust_remote_code=trust_remote_code)
-    settings, may_change = changed_settings(original, model), _trained_modules(model)
+    settings = changed_settings(original, model)
     windows = Selector(original.tokenizer, original.config, options).for_evaluation()
     for checkpoint in (original, model):
         checkpoint.fetch()
 
-    changed = list(changed_outer_tensors(original, model))
     with scratch_folder() as scratch:
-        fidelity, layers, scores = compare(
-            original, model, windows, scratch, device, lambda a, b: changed.extend(changed_layer_tensors(a, b))
-        )
+        fidelity, layers, scores = compare(original, model, windows, scratch, device)
         noise = _bf16_noise(original, [s.window for s in scores[:_NOISE_WINDOWS]], scratch, device)
     return Verification(
         source=original.name,
@@ -72,15 +68,8 @@ def verify(
         worst_tokens=_worst_tokens(scores, original.tokenizer),
         tokenizer_difference=tokenizer_difference(original.tokenizer, model.tokenizer),
         changed_settings=settings,
-        changed_tensors=[name for name in changed if not name.endswith(may_change)],
+        changed_tensors=list(changed_tensors(original, model)),
     )
-
-
-def _trained_modules(model: Checkpoint) -> tuple[str, ...]:
-    """The endings of the tensors that converting and healing change."""
-    healing = read_record(model.location.fetch(RECORD_FILE)).healing if RECORD_FILE in model.location.sizes else []
-    healed = (f".{target}.weight" for run in healing for target in run.recipe.targets)
-    return (".q_proj.weight", ".q_proj.bias", ".k_proj.weight", ".k_proj.bias", *healed)
 
 
 @torch.no_grad()

@@ -1,0 +1,7 @@
+# A few minutes on a CPU, for a model of up to about half a billion parameters. A quarter as long as the default.
+# Has been run: yes, on SmolLM2-135M with 2 cores.
+format_version: 1
+tokens: 24576
+seq_len: 256
+generated_share: 0  # generating is slow on a CPU, and the built-in text covers this many tokens
+evaluations: 1

@@ -1,0 +1,268 @@
+"""Checkpoints as users really have them: each gives the right model, or a refusal that says why."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import save_file
+from transformers import AutoTokenizer
+
+import qkconvert
+
+Q = "model.layers.1.self_attn.q_proj.weight"
+INDEX = "model.safetensors.index.json"
+
+
+def as_bin(folder, shards=1, **options):
+    stored = tiny.tensors(folder)
+    (folder / "model.safetensors").unlink()
+    files = {name: f"pytorch_model{f'-{i % shards}' * (shards > 1)}.bin" for i, name in enumerate(stored)}
+    for file in set(files.values()):
+        torch.save({name: t for name, t in stored.items() if files[name] == file}, folder / file, **options)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def with_index(folder, file="shard.safetensors"):
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tiny.tensors(folder), file)}))
+    (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    return folder / "shard.safetensors"
+
+
+def renamed(rename):
+    return lambda folder: tiny.edit_tensors(folder, lambda s: s.update({rename(n): s.pop(n) for n in list(s)}))
+
+
+def with_tensor(name, tensor):
+    return lambda folder: tiny.edit_tensors(folder, lambda stored: stored.update({name: tensor}))
+
+
+def without_tensor(name):
+    return lambda folder: tiny.edit_tensors(folder, lambda stored: stored.pop(name))
+
+
+def with_config(**changes):
+    return lambda folder: tiny.edit_json(folder / "config.json", **changes)
+
+
+def with_file(name, content, instead_of=None):
+    def damage(folder):
+        (folder / name).write_bytes(content)
+        if instead_of:
+            (folder / instead_of).unlink()
+
+    return damage
+
+
+def with_strays(folder):
+    with_index(folder)
+    (folder / "original").mkdir()
+    for name in ("consolidated.safetensors", "original/consolidated.safetensors"):
+        save_file({Q: torch.zeros(1)}, folder / name)
+    (folder / "params.json").write_text("{}")
+
+
+def as_links(folder):
+    blobs = folder.rename(folder.with_name("blobs"))
+    folder.mkdir()
+    for file in blobs.iterdir():
+        (folder / file.name).symlink_to(file)
+
+
+def with_own_code(folder):
+    (folder / "own.py").write_text("raise SystemExit('the code was run')")
+    tiny.edit_json(folder / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
+
+
+HARMLESS = {
+    "bin": as_bin,
+    "sharded bin": lambda folder: as_bin(folder, 3),
+    "bin from before torch 1.6": lambda folder: as_bin(folder, _use_new_zipfile_serialization=False),
+    "no model prefix": renamed(lambda name: name.removeprefix("model.")),
+    "compiled and wrapped": renamed(lambda name: f"module._orig_mod.{name}"),
+    "rope buffers": with_tensor("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8)),
+    "stray files": with_strays,
+    "links": as_links,
+    "own code": with_own_code,
+    "wrong dtype in config": with_config(dtype="bfloat16"),
+    "tied in the config, but another head": with_config(tie_word_embeddings=True),
+    "config with a BOM": lambda f: (f / "config.json").write_bytes(b"\xef\xbb\xbf" + (f / "config.json").read_bytes()),
+}
+
+
+@pytest.mark.parametrize("form", HARMLESS)
+def test_other_forms_of_one_model_give_the_same_output(source, converted_of, out, form):
+    HARMLESS[form](source)
+    tiny.convert(source, out)
+    expected, found = tiny.contents(converted_of()), tiny.contents(out)
+    assert expected.keys() == found.keys()
+    assert {name for name in found if found[name] != expected[name]} <= {"README.md", "qkconvert.json"}
+    assert not any(path.is_symlink() for path in out.iterdir())
+    assert all(safe_open(file, "pt").metadata() == {"format": "pt"} for file in out.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "stored", [["model.embed_tokens.weight"], ["lm_head.weight"], ["model.embed_tokens.weight", "lm_head.weight"]]
+)
+def test_tied_embeddings_stay_tied(tmp_path, out, stored):
+    source = tiny.save(tmp_path / "source", tie_word_embeddings=True)
+    embedding = tiny.tensors(source)["model.embed_tokens.weight"].clone()
+    without_tensor("model.embed_tokens.weight")(source)
+    for name in stored:
+        with_tensor(name, embedding)(source)
+    tiny.convert(source, out, init="ones")
+    tiny.assert_same_but_for_norms(source, out)
+    assert "lm_head.weight" not in tiny.tensors(out)
+
+
+def test_experts_saved_fused(tmp_path, out):
+    tiny.model("mixtral").save_pretrained(tmp_path / "source", save_original_format=False)
+    tiny.tokenizer().save_pretrained(tmp_path / "source")
+    tiny.convert(tmp_path / "source", out, init="ones")
+    tiny.assert_same_but_for_norms(tmp_path / "source", out)
+
+
+def test_a_value_head_is_carried_over(source, out):
+    with_tensor("v_head.summary.weight", torch.arange(3.0))(source)
+    assert "v_head.summary.weight" in tiny.convert(source, out).warnings[0]
+    assert tiny.tensors(out)["v_head.summary.weight"].tolist() == [0, 1, 2]
+
+
+class Unsafe:
+    def __reduce__(self):
+        return os.getcwd, ()
+
+
+def with_pickled_code(folder):
+    (folder / "model.safetensors").unlink()
+    torch.save({Q: Unsafe()}, folder / "pytorch_model.bin")
+
+
+FAULTS = {
+    "shard.safetensors is missing": lambda folder: with_index(folder).unlink(),
+    "shard.safetensors is truncated": lambda folder: os.truncate(with_index(folder), 9000),
+    "Git LFS pointer": with_file("model.safetensors", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
+    "outside the model's folder": lambda folder: with_index(folder, "../source/shard.safetensors"),
+    "unsafe to load": with_pickled_code,
+    "has no weights": lambda folder: (folder / "model.safetensors").unlink(),
+    "has no config.json": lambda folder: (folder / "config.json").unlink(),
+    "only GGUF": with_file("model.gguf", b"GGUF", instead_of="model.safetensors"),
+    "PEFT adapter": with_file("adapter_config.json", b"{}", instead_of="config.json"),
+    "quantised (awq)": with_config(quantization_config={"quant_method": "awq"}),
+    f"quantised ({Q})": with_tensor(Q, torch.zeros(64, 32, dtype=torch.float8_e4m3fn)),
+    "multimodal wrapper (llava)": with_config(model_type="llava", text_config={}),
+    "shared expert": with_config(model_type="qwen2_moe"),
+    "scales its queries": with_config(model_type="ministral3"),
+    "mlp_bias": with_config(mlp_bias=True),
+    "unsupported model_type 'gpt2'": with_config(model_type="gpt2"),
+    "already has QK-norm (model.layers.0": with_tensor("model.layers.0.self_attn.q_norm.weight", torch.ones(16)),
+    "no lm_head.weight": without_tensor("lm_head.weight"),
+    f"lacks the tensor {Q}": without_tensor(Q),
+    "holds model.layers.0.self_attn.q_proj.bias": with_tensor("model.layers.0.self_attn.q_proj.bias", torch.ones(64)),
+    "holds model.layers.1.": with_config(num_hidden_layers=1),
+    "but the config gives [32, 32]": with_config(head_dim=8),
+    "not a multiple of num_key_value_heads": with_config(num_key_value_heads=3),
+    "not a whole number from 1 to 1,024": with_config(num_hidden_layers=10**9),
+    "as JSON": with_file("config.json", b'{"model_type": '),
+    "nested deeper": with_file("config.json", b'{"a":' * 50_000),
+    "larger than the limit": with_file("config.json", b" " * 5_000_000),
+    "only tekken.json": with_file("tekken.json", b"{}", instead_of="tokenizer.json"),
+    "doesn't load": with_file("tokenizer.json", b"{}"),
+    "embedding has 100 rows": with_config(vocab_size=100),
+}
+NOT_FINITE = (Q, "model.layers.0.mlp.up_proj.weight")
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_every_command_refuses_a_faulty_source(source, converted_of, out, refused, message):
+    FAULTS[message](source)
+    assert message in refused(source, "--out", out)
+    assert message in refused(source, "--out", out, "--dry-run")
+    assert message in refused("inspect", source, "--out", out)
+    for arguments in (["verify", source, converted_of()], ["heal", converted_of(), "--teacher", source, "--out", out]):
+        assert any(reason in refused(*arguments) for reason in (message, "was not converted from"))
+    with pytest.raises(qkconvert.InputError):
+        qkconvert.convert(source, out)
+
+
+@pytest.mark.parametrize("name", NOT_FINITE)
+def test_nan_is_refused_by_the_tensors_name(source, out, refused, name):
+    tiny.edit_tensors(source, lambda stored: stored[name][0].fill_(torch.nan))
+    assert f"{name} holds NaN" in refused(source, "--out", out, "--tokens", 256)
+
+
+@pytest.mark.parametrize("style", ["qwen3", "cosine"])
+def test_our_own_output_is_not_converted_again(converted_of, out, refused, style):
+    assert "already has QK-norm" in refused(converted_of(style=style), "--out", out)
+
+
+def test_trusting_model_code_is_refused_as_it_cannot_be_kept(source, out, refused):
+    with_own_code(source)
+    assert "own model code" in refused(source, "--out", out, "--trust-remote-code")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--headroom", "nan"], "--headroom"),
+        (["--tokens", "0"], "--tokens"),
+        (["--device", "gpu"], "device 'gpu'"),
+        (["--seq-len", "4096"], "context of 256"),
+        (["--revision", "main"], "no revisions"),
+        (["--data", "no.txt"], "no.txt"),
+    ],
+)
+def test_bad_options(source, out, refused, arguments, message):
+    assert message in refused(source, "--out", out, *arguments)
+
+
+def test_a_mistyped_alias(out, refused):
+    assert "Did you mean 'llama-3-8b'?" in refused("llama3-8b", "--out", out)
+
+
+@pytest.mark.parametrize(
+    "declared", ["PreTrainedTokenizerFast", "TokenizersBackend", "GPT2Tokenizer", "LlamaTokenizer", None]
+)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+def test_the_tokenizer_behaves_as_the_sources(source_of, tmp_path, out, family, declared):
+    source = shutil.copytree(source_of(family), tmp_path / "source")
+    tiny.edit_json(source / "tokenizer_config.json", [] if declared else ["tokenizer_class"], tokenizer_class=declared)
+    tiny.convert(source, out, init="ones")
+    before, after = (AutoTokenizer.from_pretrained(folder) for folder in (source, out))
+    text, chat = " a</s>b  12345 漢字", [{"role": "user", "content": "hi"}]
+    assert (before(text), before.padding_side) == (after(text), after.padding_side)
+    assert before.apply_chat_template(chat) == after.apply_chat_template(chat)
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+
+
+JUNK = st.sampled_from([None, True, -1, 0, 1, 3, 2**70, 0.5, float("nan"), "", "x", [], [1], ["x", "y"], {}, {"a": {}}])
+
+
+@settings(max_examples=120)
+@given(st.sampled_from(list(tiny.FAMILIES)), st.data())
+def test_a_mutated_config_or_index_converts_or_is_refused(source_of, family, data):
+    with tempfile.TemporaryDirectory() as folder:
+        source = shutil.copytree(source_of(family), Path(folder, "source"))
+        with_index(source)
+        path = source / data.draw(st.sampled_from(["config.json"] * 5 + [INDEX]))
+        content = node = json.loads(path.read_text())
+        key = data.draw(st.sampled_from(sorted(node)))
+        if isinstance(node[key], dict) and data.draw(st.booleans()):
+            node, key = node[key], data.draw(st.sampled_from(sorted(node[key])))
+        node[key] = data.draw(JUNK)
+        path.write_text(json.dumps(content))
+        try:
+            tiny.convert(source, Path(folder, "out"), init="ones", tokens=64)
+        except qkconvert.InputError:
+            assert os.listdir(folder) == ["source"]  # noqa: PTH208
+        else:
+            assert len(tiny.tensors(Path(folder, "out"))) == len(tiny.tensors(source)) + 4

@@ -1,0 +1,165 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from huggingface_hub import ModelCard
+from tiny import FAMILIES, STYLES
+
+import qkconvert
+from qkconvert import devices
+from qkconvert.corpus.selection import Selector
+from qkconvert.options import FitOptions
+
+
+def record(folder):
+    return json.loads((folder / "qkconvert.json").read_text())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ballast_keeps_the_outputs_where_gains_alone_do_not(source_of, converted_of, family):
+    source = tiny.load(source_of(family))
+    ballast, rms = (tiny.kl(source, tiny.load(converted_of(family, init=init))) for init in ("ballast", "rms"))
+    assert ballast < rms / 5
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
+def test_every_style_keeps_the_outputs_and_ignores_the_scale_of_q_and_k(source_of, converted_of, family, style):
+    source, converted, scaled = (tiny.load(f) for f in (source_of(family), *[converted_of(family, style)] * 2))
+    assert tiny.kl(source, converted) < tiny.kl(source, tiny.load(converted_of(family, style, "rms"))) / 3
+    for name, parameter in scaled.named_parameters():
+        if "q_proj" in name or "k_proj" in name:
+            parameter.data *= 8
+    assert tiny.kl(converted, scaled) < 1e-7
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_self_check_is_that_of_the_saved_files(tmp_path, family):
+    folder = tiny.save(tmp_path / "source", family, dtype=torch.bfloat16)
+    report = tiny.convert(folder, tmp_path / "out")
+    source, converted = tiny.load(folder), tiny.load(tmp_path / "out")
+    tokenizer = qkconvert.checkpoint.folder.open_checkpoint(folder).tokenizer
+    held_out = Selector(tokenizer, source.config, FitOptions(tokens=tiny.TOKENS)).for_fit().held_out
+    windows = [window.ids[None] for window in held_out if not window.answers]
+    a, b = (torch.cat([tiny.logits(m, w)[0] for w in windows]).double().log_softmax(-1) for m in (source, converted))
+    loss_a, loss_b = (sum(m(w, labels=w).loss.item() * (w.numel() - 1) for w in windows) for m in (source, converted))
+
+    assert report.fidelity.tokens == len(a) >= 2048
+    assert report.kl == pytest.approx((a.exp() * (a - b)).sum(-1).mean().item(), rel=1e-2)
+    assert report.fidelity.top1 == pytest.approx((a.argmax(-1) == b.argmax(-1)).double().mean().item(), abs=1e-3)
+    assert report.fidelity.ppl_ratio == pytest.approx(
+        2.718282 ** ((loss_b - loss_a) / (len(a) - len(windows))), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_only_q_and_k_change_and_the_source_is_untouched(tmp_path, out, dtype):
+    source = tiny.save(tmp_path / "source", dtype=dtype, shard="20KB")
+    before = tiny.contents(source)
+    tiny.convert(source, out)
+    old, new = tiny.tensors(source), tiny.tensors(out)
+    assert {name.split(".")[-2] for name in old if not torch.equal(old[name], new[name])} == {"q_proj", "k_proj"}
+    assert {name.split(".")[-2] for name in new.keys() - old.keys()} == {"q_norm", "k_norm"}
+    assert {tensor.dtype for tensor in new.values()} == {dtype}
+    assert tiny.contents(source) == before
+
+
+def test_the_ballast_channel_is_on_record_and_outlives_saving(converted_of, tmp_path):
+    tiny.load(converted_of()).save_pretrained(tmp_path)
+    model = tiny.load(tmp_path)
+    assert model.config.qk_norm_ballast == [layer["ballast"] for layer in record(converted_of())["layers"]]
+    for layer, ballast in zip(model.model.layers, model.config.qk_norm_ballast, strict=True):
+        assert layer.self_attn.q_norm.weight[ballast["q_channels"]].tolist() == [2**-14]
+        assert layer.self_attn.k_norm.weight[ballast["k_channels"]].tolist() == [2**-14]
+
+
+def test_huge_key_offsets_are_removed(tmp_path, out):
+    source = tiny.model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e8})
+    attention = source.model.layers[0].self_attn
+    with torch.no_grad():
+        attention.k_proj.weight[7::8] *= 0.02
+        attention.k_proj.bias[7::8], attention.q_proj.bias[7::8] = 170, 45
+    source.save_pretrained(tmp_path / "source")
+    tiny.tokenizer().save_pretrained(tmp_path / "source")
+    report = tiny.convert(tmp_path / "source", out)
+    assert report.layers[0].ceiling < report.layers[0].source_peak / 10
+    assert tiny.kl(source, tiny.load(out)) < 0.01
+    assert "offsets were removed from the keys of layers 0." in report.warnings[-1]
+
+
+def test_a_pruned_head_converts(source, out):
+    def prune(stored):
+        stored["model.layers.0.self_attn.k_proj.weight"][:16] = 0
+
+    tiny.edit_tensors(source, prune)
+    tiny.convert(source, out)
+    assert tiny.kl(tiny.load(source), tiny.load(out)) < 0.01
+
+
+def test_calibrating_in_bf16_gives_nearly_the_same_model(source_of, converted_of, out, monkeypatch):
+    expected = tiny.load(converted_of("mixtral"))
+    monkeypatch.setattr(devices, "has_fast_bf16", lambda device: True)
+    tiny.convert(source_of("mixtral"), out)
+    assert tiny.kl(expected, tiny.load(out)) < 1e-3
+
+
+def test_more_headroom_raises_the_ceiling(source_of, tmp_path):
+    low, high = (tiny.convert(source_of(), tmp_path / str(x), headroom=x) for x in (1.5, 3))
+    assert high.ceiling_ratio == pytest.approx(2 * low.ceiling_ratio, rel=0.2)
+
+
+def test_the_card_keeps_the_licence_and_names_stay_text(source, tmp_path, cli):
+    (source / "README.md").write_text("---\r\nlicense: llama3\r\nlanguage: [no]\r\n---\r\nHello")
+    for name in ("LICENSE.txt", "use_policy.md", "Notice", "params.json"):
+        (source / name).write_text(name)
+    tiny.convert(source, tmp_path / "plain")
+    card = ModelCard.load(tmp_path / "plain" / "README.md").data
+    assert (card.license, card.base_model, card.language) == ("llama3", "source", ["no"])
+    assert {"LICENSE.txt", "use_policy.md", "Notice", "params.json"} - tiny.contents(tmp_path / "plain").keys() == {
+        "params.json"
+    }
+
+    odd = source.rename(tmp_path / "[red]modèle <img src=x> \x1b[2J")
+    code, _, stderr = cli(odd, "--out", tmp_path / "é [1]", "--tokens", 256)
+    assert code == 0
+    assert "[red]modèle <img src=x> \\x1b[2J" in stderr
+    assert r"# \[red\]modèle &lt;img src=x&gt;" in (tmp_path / "é [1]" / "README.md").read_text()
+
+
+def test_above_max_kl_it_exits_3_and_keeps_the_output(source_of, out, cli):
+    code, stdout, stderr = cli(source_of(), "--out", out, "--tokens", 512, "--max-kl", 1e-9, "--json")
+    assert code == 3
+    assert json.loads(stdout) == record(out)
+    assert "above the limit" in stderr
+    assert "failed its self-check" in (out / "README.md").read_text()
+
+
+def test_gains_alone_only_warn_unless_a_limit_is_given(tmp_path, cli):
+    source = tiny.save(tmp_path / "source", initializer_range=0.4)
+    arguments = ("convert", source, "--init", "ones", "--tokens", 512)
+    code, stdout, stderr = cli(*arguments, "--out", tmp_path / "a")
+    assert (code, record(tmp_path / "a")["kl"] > 0.25) == (0, True)
+    assert "Warning: KL" in stderr
+    assert "Same top token" in stdout
+    assert cli(*arguments, "--out", tmp_path / "b", "--max-kl", 0.25)[0] == 3
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(source_of, tmp_path, out, cli):
+    data = tmp_path / "rows.csv"
+    data.write_text("id;Text\n" + "".join(f"{i};row number {i} of the file\n" for i in range(999)))
+    code, stdout, _ = cli(source_of("mistral"), "--out", out, "--dry-run", "--data", data, "--tokens", 512)
+    assert code == 0
+    assert "512 tokens in 2 windows" in stdout
+    assert "of the file\\n\\nrow number" in stdout
+    assert "silently ignores the sliding window" in stdout
+    assert list(tmp_path.iterdir()) == [data]
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, qkconvert.cli as c\ntry: c.main(['convert', '-h'])\nfinally: print('torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "--headroom" in result.stdout
+    assert result.stdout.endswith("False\n")

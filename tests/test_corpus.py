@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import tiny
+
+from qkconvert import InputError
+from qkconvert.corpus.builtin import TEXT_KINDS, documents
+from qkconvert.corpus.selection import Selector
+from qkconvert.corpus.windows import Packer
+from qkconvert.options import FitOptions
+
+CHAT = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}, {"role": "assistant", "content": "A"}]
+
+
+def corpus(tokenizer=None, config=None, **options):
+    return Selector(tokenizer or tiny.tokenizer(), config or tiny.config(), FitOptions(**options)).for_fit()
+
+
+def jsonl(folder, rows):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "rows.jsonl"
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_a_window_starts_as_the_tokenizer_starts_a_text(adds_bos):
+    made = corpus(tiny.tokenizer(adds_bos, tiny.TEMPLATE if adds_bos else None))
+    for window in made.windows + made.held_out:
+        assert (window.ids == 0).nonzero().flatten().tolist() == [0] * adds_bos
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (tiny.TEMPLATE, "[system]S</s>[user]U</s>[assistant]A</s>\n\n"),
+        (None, "S\nU\nA\n\n"),
+        (
+            "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}",
+            "S\n\nU\n\n",
+        ),
+    ],
+)
+def test_chat_goes_through_the_models_template(template, text):
+    tokenizer = tiny.tokenizer(template=template)
+    assert tokenizer.decode(list(Packer(tokenizer, 264).tokens([CHAT]))) == text
+
+
+def test_rows_of_every_length_are_used_and_counted(tmp_path):
+    made = corpus(data=jsonl(tmp_path, [{"text": "x" * 3}, {"text": "y" * 40}, {"text": "z" * 5000}]))
+    windows = made.windows + [window for window in made.held_out if not window.answers]
+    text = "".join(tiny.tokenizer().decode(window.ids[1:]) for window in windows)
+    assert [text.count(letter) for letter in "xyz"] == [3, 40, 5000]
+    assert (made.used().rows, made.used().tokens) == (3, len(text) + len(windows) - 2048)
+
+
+def test_too_little_text_says_how_much_is_needed(tmp_path):
+    with pytest.raises(InputError, match="gives 13 tokens, and at least 2,176 are needed"):
+        corpus(data=jsonl(tmp_path, [{"text": "ten tokens"}]))
+
+
+def test_a_wide_model_gets_twenty_tokens_a_unit_with_long_windows_and_no_repeats():
+    made = corpus(config=tiny.config(hidden_size=8192, max_position_embeddings=8192))
+    lengths = [len(window.ids) for window in made.windows]
+    assert (sum(lengths), lengths.count(4096)) == (20 * 8192, 10)
+    assert len({tuple(window.ids.tolist()) for window in made.windows}) == len(lengths)
+
+
+def test_held_out_text_never_enters_the_fit():
+    fitted = "".join(tiny.tokenizer().decode(window.ids) for window in corpus(tokens=200_000).windows)
+    for kind in TEXT_KINDS:
+        for row in documents(kind, held_out=True):
+            assert (row if isinstance(row, str) else row[-1]["content"])[-150:-30] not in fitted
+
+
+def test_the_recall_probe_marks_answers_that_came_earlier():
+    probe = corpus().held_out[-1]
+    answer = tiny.tokenizer().decode(probe.ids[list(probe.answers)]).split()[0]
+    assert f" {answer}" in tiny.tokenizer().decode(probe.ids[: probe.answers[0]])

@@ -1,0 +1,119 @@
+"""Nothing is lost, and nothing partial loads, whatever stops a run."""
+
+import errno
+import random
+import shutil
+from types import SimpleNamespace
+
+import killing
+import pytest
+import tiny
+import torch
+
+import qkconvert
+from qkconvert import preflight
+from qkconvert.checkpoint.staging import staged
+from qkconvert.checkpoint.writer import ModelWriter
+
+
+def test_a_killed_conversion_resumes_to_the_same_bytes(tmp_path):
+    source = tiny.save(tmp_path / "source", num_hidden_layers=4)
+    calls = killing.run("convert", source, tmp_path / "whole", tokens=tiny.TOKENS)
+    for moment in random.Random(0).sample(range(calls // 5, calls - 3), 20):
+        out = tmp_path / str(moment)
+        killing.run("convert", source, out, kill_at=moment, tokens=tiny.TOKENS)
+        assert not out.exists()
+        tiny.convert(source, out)
+        assert tiny.contents(out) == tiny.contents(tmp_path / "whole")
+    assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Make the second layer fail once. Returns the layers written after that."""
+
+    def arm(error):
+        written, pending, write = [], [error], ModelWriter.write_layer
+
+        def write_layer(self, layer, changes):
+            if layer == 1 and pending:
+                written.clear()
+                raise pending.pop()
+            written.append(layer)
+            write(self, layer, changes)
+
+        monkeypatch.setattr(ModelWriter, "write_layer", write_layer)
+        return written
+
+    return arm
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "message"),
+    [
+        (KeyboardInterrupt(), 130, "Interrupted"),
+        (OSError(errno.ENOSPC, "No space left on device"), 2, "is full"),
+        (torch.OutOfMemoryError("CUDA out of memory"), 2, "out of memory"),
+    ],
+)
+def test_a_failure_keeps_the_earlier_output_and_the_progress(
+    source_of, converted_of, out, cli, failing, error, code, message
+):
+    earlier, expected = (tiny.contents(converted_of(init=init)) for init in ("rms", "ballast"))
+    shutil.copytree(converted_of(init="rms"), out)
+    written = failing(error)
+    command = (source_of(), "--out", out, "--tokens", tiny.TOKENS, "--overwrite")
+    result = cli(*command)
+    assert (result[0], message in result[2]) == (code, True)
+    assert tiny.contents(out) == earlier
+    assert not list(out.with_name("out.partial").rglob("config.json"))
+    assert cli(*command)[0] == 0
+    assert written == [1]
+    assert tiny.contents(out) == expected
+
+
+@pytest.mark.parametrize("change", ["options", "source"])
+def test_a_changed_job_starts_afresh(source, out, failing, change):
+    written = failing(KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        tiny.convert(source, out)
+    if change == "source":
+        tiny.edit_tensors(source, lambda stored: stored["model.layers.0.mlp.up_proj.weight"].mul_(2))
+    tiny.convert(source, out, **{"headroom": 3} if change == "options" else {})
+    assert written == [0, 1]
+
+
+def test_two_runs_on_one_output_do_not_mix(source, out):
+    with staged(out, {"job": 1}, overwrite=False) as stage:
+        (stage.files / "mine").touch()
+        with pytest.raises(qkconvert.InputError, match="Another run"):
+            tiny.convert(source, out)
+    assert [path.name for path in out.iterdir()] == ["mine"]
+
+
+def test_the_source_is_never_the_output(source, tmp_path, refused):
+    (source / "qkconvert.json").write_text("{}")
+    (tmp_path / "link").symlink_to(source)
+    before = tiny.contents(source)
+    for out in (source, source / "inside", tmp_path, tmp_path / "link", tmp_path / "link" / ".." / "source"):
+        assert "inside the input" in refused(source, "--out", out, "--overwrite")
+    assert tiny.contents(source) == before
+
+
+def test_only_our_own_output_is_replaced(source, converted_of, out, tmp_path, refused):
+    shutil.copytree(converted_of(), out)
+    (out / "stale.safetensors").touch()
+    assert "--overwrite" in refused(source, "--out", out)
+    tiny.convert(source, out, overwrite=True)
+    assert not (out / "stale.safetensors").exists()
+    (out / "qkconvert.json").unlink()
+    assert "didn't write it" in refused(source, "--out", out, "--overwrite")
+    out.rename(tmp_path / "out.partial")
+    assert "in the way" in refused(source, "--out", out)
+
+
+def test_disk_and_memory_are_checked_first(source, out, refused, monkeypatch):
+    monkeypatch.setattr(preflight, "free_memory", lambda device: 10)
+    assert "of memory on cpu" in refused(source, "--out", out, "--device", "cpu")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
+    assert "of disk in" in refused(source, "--out", out)

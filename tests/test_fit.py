@@ -1,0 +1,64 @@
+"""The steps of the fit, against their definitions."""
+
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import rotate_half
+
+from qkconvert.fit import ballast
+from qkconvert.fit.channel import ANGLES, Context, measure_costs
+from qkconvert.fit.heads import Heads, project
+
+T, D, H, K, DIM = 24, 10, 4, 2, 8
+ANGLE = torch.arange(T)[:, None] * 0.5 ** torch.arange(DIM // 2)
+VISIBLE = torch.ones(T, T, dtype=torch.bool).tril()
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    return Heads(torch.randn(H, DIM, D) / 3, torch.randn(K, DIM, D) / 3, has_bias=False), torch.randn(T, D)
+
+
+def logits(heads, x):
+    q, k = (project(x, w).transpose(0, 1) for w in (heads.q_HdD, heads.k_KdD.repeat_interleave(H // K, 0)))
+    q, k = (z * ANGLE.cos().repeat(1, 2) + rotate_half(z) * ANGLE.sin().repeat(1, 2) for z in (q, k))
+    return q @ k.mT
+
+
+def test_turning_and_balancing_leave_the_logits_alone(layer):
+    heads, x = layer
+    before, weights = logits(heads, x), heads.q_HdD.clone()
+    heads.turn(1, 2, torch.tensor(0.7))
+    heads.balance(x)
+    assert not torch.allclose(weights, heads.q_HdD, atol=0.01)
+    torch.testing.assert_close(logits(heads, x), before, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("pair", "angle"), [(0, 0), (1, 5), (3, 27)])
+def test_the_cost_of_a_direction_is_the_variance_of_the_change_in_logits(layer, pair, angle):
+    heads, x = layer
+    v, o = torch.randn(K, DIM, D), torch.randn(H, DIM, D)
+    costs = measure_costs(heads, Context(v, o, ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.3), [x])
+    before = logits(heads, x)
+    heads.turn(0, pair, ANGLES[angle])
+    heads.q_HdD[: H // K, pair] = heads.k_KdD[0, pair] = 0
+
+    p, change = (0.3 * before).masked_fill(~VISIBLE, -torch.inf).softmax(-1), logits(heads, x) - before
+    variance = ((p * change**2).sum(-1) - (p * change).sum(-1) ** 2).sum(-1)
+    written = project(x, v.repeat_interleave(H // K, 0)).transpose(0, 1) @ o
+    stakes = (p * torch.cdist(p @ written, written) ** 2).sum((1, 2))
+    assert costs.direction_KPA[0, pair, angle].item() == pytest.approx((variance * stakes).sum().item(), rel=1e-3)
+
+
+def test_the_ballast_rows_solve_the_weighted_regression(layer, monkeypatch):
+    heads, x = layer
+    monkeypatch.setattr(ballast, "_GRAM_BLOCK", 4)
+    monkeypatch.setattr(ballast, "_RIDGE", 0)
+    sides = ballast.Side(heads.q_HdD, 2, 0), ballast.Side(heads.k_KdD, 2, 0.25)
+    _, rows = ballast.fit_rows(sides, lambda: x.chunk(2), shared=True, has_bias=False)
+
+    squares = project(x, heads.k_KdD).square().sum(-1)
+    target, weights = (2 * squares.mean(0).max() - squares).clamp_min(0).sqrt(), torch.ones(T, 1)
+    weights[:: T // 2] += T / 2 / 4
+    expected = torch.linalg.lstsq(x * weights.sqrt(), target * weights.sqrt()).solution
+    torch.testing.assert_close(rows.T, expected, atol=1e-3, rtol=0)

@@ -1,0 +1,99 @@
+"""Recipes as people save them, and what users have stored with a release."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qkconvert import InputError
+from qkconvert.options import Recipe
+from qkconvert.recipes import load_recipe
+from qkconvert.report.record import read_record
+
+STORED = Path(__file__).parent / "stored" / "v1"
+CLEAN = "# café\nformat_version: 1\ntokens: 4096\nlearning_rate: 0.001\ngradient_checkpointing: true\n"
+
+
+def load(content, folder):
+    path = Path(folder, "my recipe.YML")
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_recipe(path)
+
+
+def test_a_stored_record_opens_whole():
+    assert read_record(STORED / "qkconvert.json").model_dump(mode="json") == json.loads(
+        (STORED / "qkconvert.json").read_text()
+    )
+
+
+def test_a_stored_recipe_opens_whole():
+    recorded = json.loads((STORED / "qkconvert.json").read_text())["healing"][0]["recipe"]
+    assert load_recipe(STORED / "recipe.yaml").model_dump() == recorded
+
+
+def test_a_newer_format_asks_for_an_upgrade(converted_of, tmp_path, out, refused):
+    folder = shutil.copytree(converted_of(), tmp_path / "converted")
+    (tmp_path / "new.yaml").write_text("format_version: 2\nnew_key: 1\n")
+    assert "upgrade qkconvert" in refused("heal", folder, "--out", out, "--recipe", tmp_path / "new.yaml")
+    tiny.edit_json(folder / "qkconvert.json", format_version=2)
+    assert "upgrade qkconvert" in refused("heal", folder, "--out", out)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(CLEAN.replace("\n", "\r\n").encode(codec) for codec in ("utf-8-sig", "utf-16", "cp1252")),
+        CLEAN.upper(),
+        CLEAN.replace("_", "-"),
+        CLEAN.replace(": ", ":\t").replace("\n", "  \n\n"),
+        CLEAN.replace("0.001", "1e-3").replace("4096", "04096").replace("true", "yes"),
+        CLEAN.replace("4096", "“4_096”") + "seed:\n",
+        "My healing recipe\n\n" + CLEAN,
+    ],
+)
+def test_a_recipe_however_it_was_saved(content, tmp_path):
+    assert load(content, tmp_path) == Recipe(tokens=4096, learning_rate=0.001, gradient_checkpointing=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("learning_rat: 1", "Did you mean 'learning_rate'"),
+        ("rank: 4\nRank: 8", "sets rank twice"),
+        ("rank: yes", "rank can't be"),
+        ("rank 4\nseed: 1", "not valid YAML"),
+        ("learning_rate: 0,001", "can't be '0,001'"),
+        ("a: &a [1]\nb: [*a, *a]", "uses aliases"),
+        ("rank: " + "[" * 9999, "nests deeper"),
+        ("#" * 10**6, "larger than the limit"),
+        ("", "holds no settings"),
+    ],
+    ids=range(9),
+)
+def test_a_faulty_recipe(content, message, tmp_path):
+    with pytest.raises(InputError, match=f"(?i){message}"):
+        load(content, tmp_path)
+
+
+def test_a_mistyped_recipe_name():
+    with pytest.raises(InputError, match="Did you mean 'cpu-quick'"):
+        load_recipe("cpu-quik")
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(0, len(CLEAN)),
+    st.integers(0, 9),
+    st.binary(max_size=4) | st.text("[]{}:,-?!&*|>'\"\n 1a", max_size=8).map(str.encode),
+)
+def test_a_mutated_recipe_loads_or_is_refused(start, length, junk):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            assert load(CLEAN.encode()[:start] + junk + CLEAN.encode()[start + length :], folder).tokens >= 64
+        except InputError as error:
+            assert "recipe" in str(error)

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+
+import qkconvert
+
+
+@pytest.fixture
+def converted(converted_of, tmp_path):
+    return shutil.copytree(converted_of(), tmp_path / "converted")
+
+
+@pytest.mark.parametrize(("family", "style"), [("llama", "qwen3"), ("qwen2", "per-head"), ("mixtral", "cosine")])
+def test_kl_is_what_transformers_gives_on_the_same_text(source_of, converted_of, tmp_path, monkeypatch, family, style):
+    monkeypatch.setattr("qkconvert.checkpoint.weights.BLOCK_ROWS", 50)  # so that the head comes in several blocks
+    text = "".join(f"{i} squared is {i * i}. " for i in range(40))
+    (tmp_path / "text.txt").write_text(text)
+    result = qkconvert.verify(source_of(family), converted_of(family, style), data=tmp_path / "text.txt", tokens=256)
+    ids = torch.tensor([tiny.tokenizer()(text).input_ids[:256]])
+    source, in_bf16 = tiny.load(source_of(family)), tiny.load(source_of(family), dtype=torch.bfloat16)
+    assert result.passed
+    assert result.kl == pytest.approx(tiny.kl(source, tiny.load(converted_of(family, style)), ids), rel=1e-2)
+    assert result.kl == pytest.approx(sum(result.kl_by_position.values()) / 4)
+    assert result.bf16_noise_kl == pytest.approx(tiny.kl(source, in_bf16, ids), rel=0.5)
+    assert text[: result.worst_tokens[0].position].endswith(result.worst_tokens[0].context.removeprefix("<s>"))
+
+
+def test_it_gates_on_kl(source_of, converted, cli):
+    code, stdout, _ = cli("verify", source_of(), converted, "--json")
+    assert code == 0
+    assert set(json.loads(stdout)["kl_by_kind"]) == {"prose", "code", "chat", "scripts", "maths"}
+    assert cli("verify", source_of(), converted, "--max-kl", json.loads(stdout)["kl"] / 2)[0] == 3
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "lm_head.weight", "model.norm.weight"])
+def test_it_catches_one_changed_number(source_of, converted, cli, name):
+    tiny.edit_tensors(converted, lambda stored: name in stored and stored[name].view(-1)[5].add_(1e-4))
+    code, _, stderr = cli("verify", source_of(), converted, "--tokens", 256)
+    assert (code, f"have changed: {name}." in stderr) == (3, True)
+
+
+def test_it_catches_a_swapped_tokenizer(source_of, converted):
+    tiny.tokenizer(adds_bos=False).save_pretrained(converted)
+    assert qkconvert.verify(source_of(), converted, tokens=256).failures() == [
+        "The converted model's tokenizer differs in its ids."
+    ]
+
+
+def test_it_catches_a_setting_that_short_text_does_not_reach(source_of, converted):
+    tiny.edit_json(
+        converted / "config.json", use_sliding_window=True, sliding_window=9999, layer_types=["sliding_attention"] * 2
+    )
+    assert "sliding_window" in qkconvert.verify(source_of(), converted, tokens=256).failures()[0]

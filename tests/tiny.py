@@ -1,0 +1,118 @@
+"""Tiny checkpoints, and answers worked out with transformers alone."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import qkconvert
+
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"sliding_window": 8, "use_sliding_window": False},
+    "mistral": {"sliding_window": 24},
+    "ministral": {"sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
+}
+STYLES = ("qwen3", "per-head", "cosine", "full-width")
+TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+IDS = torch.randint(3, 130, (2, 96), generator=torch.Generator().manual_seed(0))
+TOKENS = 1024
+
+
+def tokenizer(adds_bos=True, template=TEMPLATE):
+    vocabulary = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def config(family="llama", **overrides):
+    sizes = {"vocab_size": 264, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.15}
+    return AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | overrides)
+
+
+@torch.no_grad()
+def model(family="llama", dtype=torch.float32, **overrides):
+    """Random, but with two traits of trained models: a steady hidden unit, and keys whose lengths differ."""
+    torch.manual_seed(0)
+    built = AutoModelForCausalLM.from_config(config(family, **overrides)).eval()
+    embedding = built.model.embed_tokens.weight
+    embedding *= 12 * torch.rand(len(embedding), 1)
+    embedding[:, 0] = 60
+    for name, parameter in built.named_parameters():
+        if name.endswith(".bias"):
+            parameter.normal_(std=0.1)
+        elif name.endswith("norm.weight"):
+            parameter.uniform_(6, 8)[0] = 0.2
+        elif name.endswith(("o_proj.weight", "down_proj.weight", "down_proj")):
+            parameter[..., 0, :] = 0
+        elif name.endswith(("q_proj.weight", "k_proj.weight")):
+            parameter *= 2
+            parameter.view(-1, 2, built.config.head_dim // 2, parameter.shape[1])[:, :, :2] *= 0.03
+    return built.to(dtype)
+
+
+def save(folder, family="llama", shard="1GB", **overrides):
+    model(family, **overrides).save_pretrained(folder, max_shard_size=shard)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def convert(source, out, **options):
+    return qkconvert.convert(source, out, **{"tokens": TOKENS} | options)
+
+
+def load(folder, **options):
+    options = {"dtype": torch.float32, "trust_remote_code": False} | options
+    loaded, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not info["unexpected_keys"]
+    assert not [key for key in info["missing_keys"] if not key.endswith("o_proj.bias")]
+    return loaded
+
+
+@torch.no_grad()
+def logits(built, ids=IDS):
+    return built(ids, use_cache=False).logits
+
+
+def kl(one, other, ids=IDS):
+    a, b = (logits(built, ids).double().log_softmax(-1) for built in (one, other))
+    return (a.exp() * (a - b)).sum(-1).mean().item()
+
+
+def assert_same_but_for_norms(source, out):
+    """For a conversion that leaves q and k alone."""
+    converted = load(out)
+    assert type(converted) in (transformers.Qwen3ForCausalLM, transformers.Qwen3MoeForCausalLM)
+    for layer in converted.model.layers:
+        layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
+    assert torch.equal(logits(converted), logits(source if isinstance(source, torch.nn.Module) else load(source)))
+
+
+def tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop}))
+
+
+def edit_tensors(folder, edit):
+    """`edit` changes each file's tensors in place."""
+    for file in folder.glob("*.safetensors"):
+        stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        edit(stored)
+        save_file(stored, file)
