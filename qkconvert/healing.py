@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -45,6 +46,9 @@ class Course:
         selector = Selector(model.tokenizer, config, TextOptions(data=data, seq_len=length))
         corpus = selector.for_healing(recipe.tokens, recipe.seed)
         return cls(recipe, data, corpus, 0 if data else round(recipe.generated_share * len(corpus.windows)))
+
+    def identity(self) -> list[Any]:
+        return [self.recipe.model_dump(), self.corpus.used().digest]
 
     def scratch_bytes(self, model: Checkpoint) -> int:
         tokens = int((1 - self.recipe.attention_share) * self.recipe.tokens) + count_tokens(self.corpus.held_out)
@@ -111,8 +115,8 @@ class Healer:
         report = Report(
             **dict(after),
             source=self.teacher.describe(),
-            options=earlier and earlier.options,
-            calibration=earlier and earlier.calibration,
+            options=earlier.options if earlier else None,
+            calibration=earlier.calibration if earlier else None,
             healing=[*(earlier.healing if earlier else []), healing],
             warnings=list(dict.fromkeys(still_true + warnings)),
         )

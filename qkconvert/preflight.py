@@ -50,7 +50,7 @@ def make_plan(
         dtype=str(checkpoint.dtype).removeprefix("torch."),
         device=str(device),
         text=corpus.used(),
-        sample=checkpoint.tokenizer.decode(corpus.windows[0].ids[:_SAMPLE_TOKENS]),
+        sample=checkpoint.tokenizer.decode(corpus.held_out[0].ids[:_SAMPLE_TOKENS]),
         download_bytes=download,
         disk_bytes=max(disk, 0),
         disk_free_bytes=shutil.disk_usage(out_disk).free,

@@ -28,12 +28,12 @@ def source_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def converted_of(source_of, tmp_path_factory):
     @functools.cache
-    def converted(family, style, init):
+    def converted(family, style, init, **options):
         out = tmp_path_factory.mktemp("converted") / "out"
-        tiny.convert(source_of(family), out, style=style, init=init)
+        tiny.convert(source_of(family), out, style=style, init=init, **options)
         return out
 
-    return lambda family="llama", style="qwen3", init="ballast": converted(family, style, init)
+    return lambda family="llama", style="qwen3", init="ballast", **options: converted(family, style, init, **options)
 
 
 @pytest.fixture

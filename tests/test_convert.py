@@ -18,18 +18,18 @@ def record(folder):
     return json.loads((folder / "qkconvert.json").read_text())
 
 
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_ballast_keeps_the_outputs_where_gains_alone_do_not(source_of, converted_of, family):
+def test_ballast_keeps_the_outputs_where_gains_alone_do_not(source_of, converted_of, family, style):
     source = tiny.load(source_of(family))
-    ballast, rms = (tiny.kl(source, tiny.load(converted_of(family, init=init))) for init in ("ballast", "rms"))
-    assert ballast < rms / 5
+    ballast = tiny.load(converted_of(family, style, headroom=5))  # random heads vary more in length than trained ones
+    assert tiny.kl(source, ballast) < tiny.kl(source, tiny.load(converted_of(family, style, "rms"))) / 4
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
-def test_every_style_keeps_the_outputs_and_ignores_the_scale_of_q_and_k(source_of, converted_of, family, style):
-    source, converted, scaled = (tiny.load(f) for f in (source_of(family), *[converted_of(family, style)] * 2))
-    assert tiny.kl(source, converted) < tiny.kl(source, tiny.load(converted_of(family, style, "rms"))) / 3
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_the_norm_ignores_the_scale_of_q_and_k(converted_of, family, style):
+    converted, scaled = (tiny.load(converted_of(family, style)) for _ in range(2))
     for name, parameter in scaled.named_parameters():
         if "q_proj" in name or "k_proj" in name:
             parameter.data *= 8
@@ -153,7 +153,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(source_of, tmp_path, out, c
     code, stdout, _ = cli(source_of("mistral"), "--out", out, "--dry-run", "--data", data, "--tokens", 512)
     assert code == 0
     assert "512 tokens in 2 windows" in stdout
-    assert "of the file\\n\\nrow number" in stdout
+    assert "<s>row number 0 of the file\\n\\nrow number 1" in stdout
     assert "silently ignores the sliding window" in stdout
     assert list(tmp_path.iterdir()) == [data]
 

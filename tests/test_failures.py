@@ -84,7 +84,7 @@ def test_a_changed_job_starts_afresh(source, out, failing, change):
 
 
 def test_two_runs_on_one_output_do_not_mix(source, out):
-    with staged(out, {"job": 1}, overwrite=False) as stage:
+    with staged(out, ["another job"], overwrite=False) as stage:
         (stage.files / "mine").touch()
         with pytest.raises(qkconvert.InputError, match="Another run"):
             tiny.convert(source, out)

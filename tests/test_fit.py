@@ -53,7 +53,7 @@ def test_the_cost_of_a_direction_is_the_variance_of_the_change_in_logits(layer, 
 def test_the_ballast_rows_solve_the_weighted_regression(layer, monkeypatch):
     heads, x = layer
     monkeypatch.setattr(ballast, "_GRAM_BLOCK", 4)
-    monkeypatch.setattr(ballast, "_RIDGE", 0)
+    monkeypatch.setattr(ballast, "_RIDGES", [0])
     sides = ballast.Side(heads.q_HdD, 2, 0), ballast.Side(heads.k_KdD, 2, 0.25)
     _, rows = ballast.fit_rows(sides, lambda: x.chunk(2), shared=True, has_bias=False)
 

@@ -45,15 +45,15 @@ def model(family="llama", dtype=torch.float32, **overrides):
     torch.manual_seed(0)
     built = AutoModelForCausalLM.from_config(config(family, **overrides)).eval()
     embedding = built.model.embed_tokens.weight
-    embedding *= 12 * torch.rand(len(embedding), 1)
-    embedding[:, 0] = 60
+    embedding *= torch.where(torch.rand(len(embedding), 1) < 0.3, 1, 8) / embedding.norm(dim=1, keepdim=True)
+    embedding[:, 0] = 200
     for name, parameter in built.named_parameters():
         if name.endswith(".bias"):
             parameter.normal_(std=0.1)
         elif name.endswith("norm.weight"):
-            parameter.uniform_(6, 8)[0] = 0.2
+            parameter.uniform_(15, 20)[0] = 0.2
         elif name.endswith(("o_proj.weight", "down_proj.weight", "down_proj")):
-            parameter[..., 0, :] = 0
+            parameter.mul_(3 if "o_proj" in name else 1)[..., 0, :] = 0
         elif name.endswith(("q_proj.weight", "k_proj.weight")):
             parameter *= 2
             parameter.view(-1, 2, built.config.head_dim // 2, parameter.shape[1])[:, :, :2] *= 0.03

@@ -189,7 +189,7 @@ def _check_tensors(checkpoint: Checkpoint, weights: Weights) -> None:
 
 
 def _expected_shapes(config: PreTrainedConfig, stored: Container[str]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, tensor in skeleton(config).state_dict().items():
         experts = [] if name in stored else expert_parts(name, len(tensor))
         for parts in experts:

@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 
+from .. import __version__
 from ..errors import InputError, MachineError, machine_failures
 from .destination import LOCK_FILE, check_free, partial_folder
 
@@ -39,14 +40,14 @@ class Stage:
 
 
 @contextmanager
-def staged(out: Path, job: dict[str, Any], overwrite: bool) -> Iterator[Stage]:
+def staged(out: Path, job: list[Any], overwrite: bool) -> Iterator[Stage]:
     """Yield a stage that holds this job's earlier progress, if any. Its files become `out` if the block ends well."""
     stage = Stage.beside(out)
     with machine_failures(stage.root, resumable=True), _locked(stage, out):
         if (stage.root / _REPLACED).exists() and not out.exists():  # a run died between the two renames
             (stage.root / _REPLACED).rename(out)
         check_free(out, overwrite)  # again: another run may have finished since
-        _adopt(stage, hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest())
+        _adopt(stage, hashlib.sha256(json.dumps([__version__, job], sort_keys=True).encode()).hexdigest())
         try:
             yield stage
         except InputError as error:

@@ -42,7 +42,7 @@ class ModelWriter:
         """The tensors outside the layers, the index and the companion files."""
         for shard in range(self.origin.config.num_hidden_layers, len(self._shards)):
             self._write_shard(shard, {})
-        weight_map, total_size = {}, 0
+        weight_map, total_size = dict[str, str](), 0
         for path in map(self._path, range(len(self._shards))):
             with safe_open(path, "pt", backend="pread") as file, path.open("rb") as raw:
                 weight_map |= dict.fromkeys(file.keys(), path.name)

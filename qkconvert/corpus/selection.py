@@ -96,10 +96,8 @@ class Selector:
                 f"{data} gives {found:,} tokens, and at least {needed:,} are needed, the self-check's included.",
                 "Add text, or leave out --data to use the built-in text.",
             )
-        whole = [window for window in windows if len(window.ids) == self.length]
-        held_out = whole[:: len(whole) // held_count][:held_count]  # spread out, because files are often sorted
-        kept = [window for window in windows if not any(window is held for held in held_out)]
-        return Corpus(kept, held_out + self._probe(), rows)
+        # Always the data's start, so that no later fit or healing of another length ever trains on it.
+        return Corpus(windows[held_count:], windows[:held_count] + self._probe(), rows)
 
     def _read(self, data: str, lengths: Iterable[int]) -> tuple[list[Window], int]:
         count = 0

@@ -10,7 +10,9 @@ from .heads import project
 
 Inputs = Callable[[], Iterable[Tensor]]  # each call yields every window's [T, D] again
 
-_RIDGE = 0.1  # keeps the rows short, at next to no cost in fidelity
+# Long rows hurt quantising and hot training, so the strongest ridge that costs little error is taken.
+_RIDGES = (0.003, 0.03, 0.1, 0.3)
+_ERROR_TOLERANCE = 1.15
 _GRAM_BLOCK = 512
 
 
@@ -51,17 +53,15 @@ def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: b
         mean_V = side.mean_square(shared=False)
         capacities.append(side.headroom * (mean_V.max() if shared else mean_V))
 
-    moments = [gram.new_zeros(len(gram), len(side.w_VdD)) for side in sides]
-    for window, x_TD in enumerate(inputs()):
-        for side, capacity, moment_DV in zip(sides, capacities, moments, strict=True):
-            lacking_TV = (capacity - side.squares[window]).clamp_min(0).sqrt()
-            moment_DV.addmm_(x_TD.T, side.weights(len(x_TD)) * lacking_TV)
-
     # One Gram matrix serves both sides, as they differ only in the weight of the first tokens.
-    rows = [
-        _solve_ridge(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), moment_DV, has_bias)
-        for side, moment_DV in zip(sides, moments, strict=True)
+    problems = [
+        _Regression(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), len(side.w_VdD), has_bias)
+        for side in sides
     ]
+    for window, x_TD in enumerate(inputs()):
+        for side, capacity, problem in zip(sides, capacities, problems, strict=True):
+            problem.add(x_TD, (capacity - side.squares[window]).clamp_min(0).sqrt(), side.weights(len(x_TD)))
+    rows = [problem.shortest_good_rows() for problem in problems]
     for window, x_TD in enumerate(inputs()):
         for side, rows_VD in zip(sides, rows, strict=True):
             side.squares[window] += (x_TD @ rows_VD.T).square()
@@ -82,11 +82,34 @@ def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
     return gram, torch.stack(firsts)
 
 
-def _solve_ridge(gram: Tensor, moment_DV: Tensor, has_bias: bool) -> Tensor:
-    """Reads only the lower triangle. A bias goes unpenalised, which is the same as centring the regression."""
-    device = "cpu" if gram.device.type == "mps" else gram.device  # Apple's GPUs have no float64
-    gram = gram.to(device).double()
-    diagonal = gram.diagonal()[: -1 if has_bias else None]
-    diagonal += _RIDGE * diagonal.median() + 1e-5 * diagonal.sum() / len(diagonal) ** 0.5 + 1e-12  # outweighs rounding
-    rows_DV = torch.cholesky_solve(moment_DV.to(device).double(), torch.linalg.cholesky(gram))
-    return rows_DV.T.float().to(moment_DV.device)
+class _Regression:
+    """Weighted ridge regression. A bias goes unpenalised, which is the same as centring."""
+
+    def __init__(self, gram: Tensor, targets: int, has_bias: bool) -> None:
+        self._gram, self._moment_DV, self._target_square = gram, gram.new_zeros(len(gram), targets), 0.0
+        self._penalised = slice(-1 if has_bias else None)
+
+    def add(self, x_TD: Tensor, target_TV: Tensor, weight_T1: Tensor) -> None:
+        self._moment_DV.addmm_(x_TD.T, weight_T1 * target_TV)
+        self._target_square += (weight_T1 * target_TV**2).sum().item()
+
+    def shortest_good_rows(self) -> Tensor:
+        solutions = map(self._solve, _RIDGES)
+        rows_DV, least_error = next(solutions)
+        for shorter_DV, error in solutions:
+            if error > _ERROR_TOLERANCE * least_error:
+                break
+            rows_DV = shorter_DV
+        return rows_DV.T.float().to(self._gram.device)
+
+    def _solve(self, ridge: float) -> tuple[Tensor, float]:
+        """The rows and their squared error. Reads only the Gram matrix's lower triangle."""
+        device = "cpu" if self._gram.is_mps else self._gram.device  # Apple's GPUs have no float64
+        gram, moment_DV = self._gram.to(device).double(), self._moment_DV.to(device).double()
+        diagonal = gram.diagonal()[self._penalised]
+        rounding = 1e-5 * diagonal.sum() / len(diagonal) ** 0.5 + 1e-12  # keeps the matrix positive definite
+        penalty = ridge * diagonal.median() + rounding
+        diagonal += penalty
+        rows_DV = torch.cholesky_solve(moment_DV, torch.linalg.cholesky(gram))
+        explained = (moment_DV * rows_DV).sum() + penalty * rows_DV[self._penalised].square().sum()
+        return rows_DV, self._target_square - explained.item()

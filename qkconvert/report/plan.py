@@ -11,7 +11,7 @@ class Plan(Result):
     dtype: str
     device: str
     text: TextUsed
-    sample: str  # the start of the first window, decoded, so that a misread file shows
+    sample: str  # the start of the text, decoded, so that a misread file shows
     download_bytes: int
     disk_bytes: int
     disk_free_bytes: int

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 
 import torch
 
-from .. import __version__
 from ..checkpoint.destination import check_out
 from ..checkpoint.folder import Checkpoint, open_checkpoint
 from ..checkpoint.staging import Stage, staged
@@ -72,8 +71,7 @@ def heal(
     for checkpoint in (student, source):
         checkpoint.fetch()
     _check_teacher(student, source, record)
-    job = {"version": __version__, "models": [student.file_stamps(), source.file_stamps()]}
-    job |= {"recipe": course.recipe.model_dump(), "text": plan.text.digest}
+    job = [student.file_stamps(), source.file_stamps(), course.identity()]
     with staged(out, job, overwrite) if accelerator.is_main_process else nullcontext(Stage.beside(out)) as stage:
         accelerator.wait_for_everyone()
         healer = Healer(student, source, course, stage)
