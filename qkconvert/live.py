@@ -64,11 +64,12 @@ def install(model: PreTrainedModel, config: PreTrainedConfig, tensors: Mapping[s
         for name, module in list(model.named_modules()):
             _become(module, twin.get_submodule(name), config)
         for layer, twin_layer in zip(model.model.layers, twin.model.layers, strict=True):
-            _add_modules(layer.self_attn, twin_layer.self_attn)
+            _add_norms(layer.self_attn, twin_layer.self_attn)
         for name, parameter in model.named_parameters():
             if name in tensors:
                 parameter.copy_(tensors[name])
         vars(model).pop("_weight_conversions", None)  # a Mixtral's would save the experts under names that don't reload
+        model.name_or_path = ""  # or PEFT would record the source as the base of adapters trained from here on
         _prove_norms_run(model)
 
 
@@ -108,15 +109,11 @@ def _become(module: Any, twin: nn.Module, config: PreTrainedConfig) -> None:
         module._old_forward = MethodType(type(twin).forward, module)
 
 
-def _add_modules(attention: Any, twin: Any) -> None:
+def _add_norms(attention: Any, twin: Any) -> None:
     like = attention.q_proj.weight
     for name in _NORMS:
         norm = getattr(twin, name).to_empty(device=like.device).to(like.dtype)
         setattr(attention, name, norm.train(attention.training).requires_grad_(like.requires_grad))
-    if twin.o_proj.bias is not None and attention.o_proj.bias is None:
-        # Qwen3 has one where Qwen2 has none. It is frozen at zero, because some servers drop it.
-        weight = attention.o_proj.weight
-        attention.o_proj.bias = nn.Parameter(weight.new_zeros(len(weight)), requires_grad=False)
 
 
 def _prove_norms_run(model: PreTrainedModel) -> None:

@@ -75,10 +75,10 @@ class Recipe(Options):
     """How to heal. docs/healing.md describes each key."""
 
     format_version: Literal[1] = 1
-    tokens: Annotated[Count, Field(ge=64)] = 98_304
+    tokens: Annotated[Count, Field(ge=64)] = 106_496
     seq_len: Annotated[Count, Field(ge=16)] = 256
-    generated_share: Annotated[Number, Field(ge=0, le=1)] = 0.0833
-    attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.875
+    generated_share: Annotated[Number, Field(ge=0, le=1)] = 0.075
+    attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.94
     batch_windows: Annotated[Count, Field(ge=1)] = 1
     micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
     learning_rate: Annotated[Number, Field(gt=0, le=1)] | None = None  # by the model's width

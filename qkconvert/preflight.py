@@ -88,6 +88,10 @@ def source_warnings(source: Checkpoint) -> list[str]:
     if source.raw_config.get("auto_map"):
         family = FAMILIES[source.config.model_type].title
         warnings.append(f"The source's own code (auto_map) was not run: it is converted as a stock {family}.")
+    if (ids := max(source.tokenizer.get_vocab().values()) + 1) > (rows := source.config.vocab_size):
+        warnings.append(
+            f"With its added tokens the tokenizer has {ids:,} ids, but the embedding has only {rows:,} rows."
+        )
     if getattr(source.config, "router_jitter_noise", 0):
         warnings.append("Qwen3-MoE has no router_jitter_noise, so training will go on without it.")
     if extra := sorted(name for name in source.weights.entries if not name.startswith(("model.", "lm_head."))):

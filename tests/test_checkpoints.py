@@ -136,6 +136,13 @@ def test_a_value_head_is_carried_over(source, out):
     assert tiny.tensors(out)["v_head.summary.weight"].tolist() == [0, 1, 2]
 
 
+def test_added_tokens_without_an_embedding_give_a_warning(source, out):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["the", *(f"<extra {i}>" for i in range(9))][::-1])
+    tokenizer.save_pretrained(source)
+    assert "268 ids, but the embedding has only 264" in tiny.convert(source, out).warnings[0]
+
+
 class Unsafe:
     def __reduce__(self):
         return os.getcwd, ()

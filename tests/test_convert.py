@@ -84,7 +84,7 @@ def test_huge_key_offsets_are_removed(tmp_path, out):
         attention.k_proj.bias[7::8], attention.q_proj.bias[7::8] = 170, 45
     source.save_pretrained(tmp_path / "source")
     tiny.tokenizer().save_pretrained(tmp_path / "source")
-    report = tiny.convert(tmp_path / "source", out)
+    report = tiny.convert(tmp_path / "source", out, headroom=5)
     assert report.layers[0].ceiling < report.layers[0].source_peak / 10
     assert tiny.kl(source, tiny.load(out)) < 0.01
     assert "offsets were removed from the keys of layers 0." in report.warnings[-1]
@@ -95,7 +95,7 @@ def test_a_pruned_head_converts(source, out):
         stored["model.layers.0.self_attn.k_proj.weight"][:16] = 0
 
     tiny.edit_tensors(source, prune)
-    tiny.convert(source, out)
+    tiny.convert(source, out, headroom=5)
     assert tiny.kl(tiny.load(source), tiny.load(out)) < 0.01
 
 

@@ -54,6 +54,7 @@ def test_a_newer_format_asks_for_an_upgrade(converted_of, tmp_path, out, refused
         CLEAN.replace("0.001", "1e-3").replace("4096", "04096").replace("true", "yes"),
         CLEAN.replace("4096", "“4_096”") + "seed:\n",
         "My healing recipe\n\n" + CLEAN,
+        f"```yaml\n{CLEAN}```\n",
     ],
 )
 def test_a_recipe_however_it_was_saved(content, tmp_path):
@@ -66,7 +67,7 @@ def test_a_recipe_however_it_was_saved(content, tmp_path):
         ("learning_rat: 1", "Did you mean 'learning_rate'"),
         ("rank: 4\nRank: 8", "sets rank twice"),
         ("rank: yes", "rank can't be"),
-        ("rank 4\nseed: 1", "not valid YAML"),
+        ("gradient_checkpointing true\n\nseed: 1", "not valid YAML"),
         ("learning_rate: 0,001", "can't be '0,001'"),
         ("a: &a [1]\nb: [*a, *a]", "uses aliases"),
         ("rank: " + "[" * 9999, "nests deeper"),

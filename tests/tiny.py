@@ -19,7 +19,6 @@ FAMILIES = {
 }
 STYLES = ("qwen3", "per-head", "cosine", "full-width")
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
-IDS = torch.randint(3, 130, (2, 96), generator=torch.Generator().manual_seed(0))
 TOKENS = 1024
 
 
@@ -30,6 +29,13 @@ def tokenizer(adds_bos=True, template=TEMPLATE):
     if adds_bos:
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+TEXTS = (
+    "The ferry left before dawn, and by noon the islands had sunk behind a bank of low, grey cloud to the west.",
+    "def total(prices):\n    # Add the tax last, so that it is rounded once.\n    return round(sum(prices) * 1.2, 2)",
+)
+IDS = torch.tensor([ids[:96] for ids in tokenizer()(list(TEXTS)).input_ids])
 
 
 def config(family="llama", **overrides):

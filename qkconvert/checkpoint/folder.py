@@ -144,8 +144,8 @@ def describe(name: str, revision: str | None, config: PreTrainedConfig, tensors:
 
 def check_vocabulary(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
     """Added tokens past the embedding are common and harmless, until a text uses one."""
-    added = tokenizer.added_tokens_decoder
-    needed = max((i for i in tokenizer.get_vocab().values() if i not in added), default=-1) + 1
+    added, start = tokenizer.added_tokens_decoder, tokenizer("").input_ids
+    needed = max((i for i in tokenizer.get_vocab().values() if i not in added or i in start), default=-1) + 1
     if not 0 < needed <= config.vocab_size:
         cause = f"The tokenizer has {needed:,} ids, but the model's embedding has {config.vocab_size:,} rows."
         raise InputError(cause, "Use the tokenizer that the model was trained with.")

@@ -16,7 +16,6 @@ FOLDER = Path(__file__).parent
 MAX_BYTES = 2**16
 MAX_DEPTH = 8
 _UNSET = ("", "~", "null")
-_TITLE = re.compile(r"\A[^\W\d][^:=\n]*[^\d\s:]\n(?=\s*\n)")  # a line of words, then a blank one
 _SHAPE = "Write one `key: value` on each line, as the shipped recipes do."
 
 
@@ -49,9 +48,17 @@ def _read(name: str) -> dict[str, Any]:
     # Editors and web pages leave tabs, no-break spaces and curly quotes, none of which a value can hold.
     text = decode(raw, name).translate(str.maketrans("\t\xa0“”‘’", "  \"\"''"))
     try:
-        return _parse(_TITLE.sub("", text), name)
+        return _parse(_without_wrapping(text), name)
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"The recipe {name} is not valid YAML: {first_line(error)}.", _SHAPE) from error
+
+
+def _without_wrapping(text: str) -> str:
+    """Blank out what comes along when a recipe is pasted from a document: code fences, and a title above it."""
+    text = re.sub(r"(?m)^```.*$", "", text)
+    title = re.match(r"([\w-]+)[^:=\n]*(?=\n\s*\n)", text)
+    is_setting = title and did_you_mean(title[1], Recipe.model_fields)  # one that has lost its colon
+    return text[title.end() :] if title and not is_setting else text
 
 
 def _parse(text: str, name: str) -> dict[str, Any]:
