@@ -20,6 +20,7 @@ from .report.runtimes import runtime_problems
 from .report.tables import gigabytes
 
 _SAMPLE_TOKENS = 48
+_NOTES = {"transformers.js_config", "unsloth_fixed", "unsloth_version"}  # config keys that no model code reads
 
 
 def make_plan(
@@ -83,7 +84,7 @@ def stream_bytes(checkpoint: Checkpoint, corpus: Corpus) -> int:
 
 def source_warnings(source: Checkpoint) -> list[str]:
     warnings = []
-    if keys := foreign_keys(source.raw_config, translate(source.config)):
+    if keys := foreign_keys(source.raw_config, translate(source.config)).keys() - _NOTES:
         warnings.append(f"These config keys are carried over, but were not exercised: {', '.join(sorted(keys))}.")
     if source.raw_config.get("auto_map"):
         family = FAMILIES[source.config.model_type].title

@@ -75,3 +75,12 @@ def test_the_recall_probe_marks_answers_that_came_earlier():
     probe = corpus().held_out[-1]
     answer = tiny.tokenizer().decode(probe.ids[list(probe.answers)]).split()[0]
     assert f" {answer}" in tiny.tokenizer().decode(probe.ids[: probe.answers[0]])
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "longest"), [("mistral", 4096, 4608), ("mistral", 32768, 512), ("qwen2", 4096, 512)]
+)
+def test_the_fit_and_the_check_reach_past_a_live_sliding_window(family, window, longest):
+    made = corpus(config=tiny.config(family, sliding_window=window, max_position_embeddings=32768), tokens=20_000)
+    assert max(len(window.ids) for window in made.held_out) == longest
+    assert max(len(window.ids) for window in made.windows) == max(longest, 4096)

@@ -89,6 +89,13 @@ def head_size(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def sliding_window(config: PreTrainedConfig) -> int:
+    """Its length if any layer of a source or a converted model has one, or else 0."""
+    family = FAMILIES.get(config.model_type)
+    slides = family is None or any(family.slides(config, layer) for layer in range(config.num_hidden_layers))
+    return (config.sliding_window or 0) if slides else 0
+
+
 def translate(config: PreTrainedConfig) -> dict[str, Any]:
     """The Qwen3 config with the same arithmetic. Every size is spelt out, because Qwen3's defaults differ."""
     family = FAMILIES[config.model_type]

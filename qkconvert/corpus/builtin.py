@@ -47,6 +47,11 @@ def held_out_windows(packer: Packer, tokens: int, length: int) -> list[Window]:
     return windows
 
 
+def long_held_out_window(packer: Packer, length: int) -> Window:
+    rows = (row for kind in TEXT_KINDS for row in documents(kind, held_out=True))
+    return packer.window(packer.tokens(rows), length, "mixed")
+
+
 def mixed_windows(packer: Packer, lengths: Iterable[int], seed: int = 0) -> list[Window]:
     """Any number of windows. A long one strings several kinds together."""
     rng = random.Random(seed)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from ..checkpoint.families import sliding_window
 from ..data import Row, read_rows
 from ..errors import InputError
 from ..options import TextOptions
 from ..report.record import TextUsed
-from .builtin import TEXT_KINDS, held_out_windows, mixed_windows
+from .builtin import TEXT_KINDS, held_out_windows, long_held_out_window, mixed_windows
 from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 
@@ -40,6 +41,7 @@ class Selector:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, options: TextOptions) -> None:
         self.packer, self._options = Packer(tokenizer, config.vocab_size), options
         self._hidden, self._context = config.hidden_size, config.max_position_embeddings
+        self._sliding_window = sliding_window(config)
         self.length = options.seq_len or min(WINDOW, self._context)
         if self.length > self._context:
             cause = f"--seq-len {self.length} is past the model's context of {self._context} tokens."
@@ -50,6 +52,7 @@ class Selector:
         fewest = FEWEST_PER_UNIT * self._hidden
         if self._options.data is None:
             corpus = Corpus(mixed_windows(self.packer, self._fit_lengths(wanted)), self._built_in_held_out())
+            corpus.held_out.extend(self._long_held_out())
         else:
             corpus = self._from_data(self._options.data, self._fit_lengths(wanted), min(wanted, fewest))
         used = count_tokens(corpus.windows)
@@ -77,13 +80,22 @@ class Selector:
 
     def _fit_lengths(self, tokens: int) -> Iterator[int]:
         """Error grows with position, so by default a quarter of the tokens come in long windows."""
-        long = min(LONG_WINDOW, self._context)
+        long = min(max(LONG_WINDOW, self._past_sliding_window()), self._context)
         count = 0 if self._options.seq_len else tokens // 4 // long
         lengths = itertools.chain(split_evenly(tokens - count * long, self.length), [long] * count)
         return (length for length in lengths if length > 1)
 
     def _built_in_held_out(self) -> list[Window]:
         return held_out_windows(self.packer, len(TEXT_KINDS) * WINDOW, min(self.length, WINDOW)) + self._probe()
+
+    def _past_sliding_window(self) -> int:
+        """A length at which the first token has left the window, which changes attention. 0 if none is in reach."""
+        window = self._sliding_window
+        return min(window + WINDOW, self._context) if window and window <= min(LONG_WINDOW, self._context - 1) else 0
+
+    def _long_held_out(self) -> list[Window]:
+        length = self._past_sliding_window()
+        return [long_held_out_window(self.packer, length)] if length and self._sliding_window >= WINDOW else []
 
     def _probe(self) -> list[Window]:
         return recall_probe(self.packer, self._context)
