@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -84,3 +85,16 @@ def test_the_fit_and_the_check_reach_past_a_live_sliding_window(family, window, 
     made = corpus(config=tiny.config(family, sliding_window=window, max_position_embeddings=32768), tokens=20_000)
     assert max(len(window.ids) for window in made.held_out) == longest
     assert max(len(window.ids) for window in made.windows) == max(longest, 4096)
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl.gz", "notes.txt"])
+def test_the_same_text_in_another_file_gives_the_same_tokens(tmp_path, name):
+    texts = [f"Café {i} is open." for i in range(200)]
+    saved = {
+        "rows.csv": "".join(f"{line}\r\n" for line in ["Text", *texts]).encode("cp1252"),
+        "rows.jsonl.gz": gzip.compress("\n\n".join(json.dumps({"text": text}) for text in texts).encode()),
+        "notes.txt": ("\r\n\r\n".join(texts) + "\r\n").encode("utf-16"),
+    }
+    (tmp_path / name).write_bytes(saved[name])
+    clean = corpus(data=jsonl(tmp_path, [{"text": text} for text in texts]))
+    assert corpus(data=tmp_path / name).used().digest == clean.used().digest

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 import yaml
+from accelerate.commands.config.config_args import load_config_from_file
 
 import qkconvert
 from qkconvert import healing
@@ -177,6 +178,11 @@ def test_own_data_a_flag_over_the_recipe_and_a_tracker(converted_of, tmp_path, o
 def test_a_shipped_recipe_runs_and_says_whether_it_was_run(converted_of, out, name):
     assert qkconvert.heal(converted_of(init="rms"), out, recipe=name, tokens=4096).healing[0].tokens == 4096
     assert "Has been run:" in (FOLDER / f"{name}.yaml").read_text()
+
+
+def test_accelerate_reads_the_shipped_fsdp_config():
+    config = load_config_from_file(str(FOLDER / "accelerate" / "fsdp.yaml"))
+    assert (config.distributed_type, config.fsdp_config["fsdp_version"]) == ("FSDP", 2)
 
 
 def test_the_teacher_must_be_the_source(source, converted_of, tmp_path, out, recipe, refused):

@@ -35,7 +35,7 @@ class Packer:
 
     def tokens(self, rows: Iterable[Row]) -> Iterator[int]:
         for row in rows:
-            text = row if isinstance(row, str) else self._render(row)
+            text = row.rstrip("\n") if isinstance(row, str) else self._render(row)
             for start in range(0, len(text), _PIECE_CHARACTERS):
                 yield from self.encode(text[start : start + _PIECE_CHARACTERS])
             if not text.endswith("\n"):
