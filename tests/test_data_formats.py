@@ -72,7 +72,7 @@ def test_json_layouts(read, monkeypatch, name, content, tiny_chunks):
         CSV,
         CSV.replace("\n", "\r").encode("cp1252"),
         CSV.replace("\n", "\r\n").encode("utf-16"),
-        gzip.compress(CSV.encode("utf-8-sig")),
+        gzip.compress(CSV.encode("utf-8-sig"), mtime=0),
         "Export, March\n\n" + CSV + "\n,\n",
         "Messages\n" + CSV,
         f"```csv\n{CSV}```\n",
