@@ -22,7 +22,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def source_of(tmp_path_factory):
     """A shared checkpoint of a family. Tests that damage one use `source`."""
-    return functools.cache(lambda family="llama": tiny.save(tmp_path_factory.mktemp(family), family))
+    saved = functools.cache(lambda family: tiny.save(tmp_path_factory.mktemp(family), family))
+    return lambda family="llama": saved(family)
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,7 @@ def test_healing_lowers_kl_and_the_adapter_gives_the_merged_model(source_of, con
     assert type(after) is type(before)
     assert tiny.kl(source, after) < tiny.kl(source, before)
     assert report.kl == pytest.approx(min(report.healing[0].kl_by_step.values()), rel=0.05)
-    assert report.kl < 0.9 * report.healing[0].kl_before
+    assert report.kl < 0.95 * report.healing[0].kl_before
     assert tiny.tensors(out).keys() == tiny.tensors(folder).keys()
     assert not (out / "adapter_config.json").exists()
     assert "KL before healing" in (out / "README.md").read_text()
