@@ -20,11 +20,13 @@ def build(device):
     kinds = {"source": ("llama", {}), "qwen3": ("qwen3", {})}
     kinds |= {style: ("qknorm", {"qk_norm_style": style}) for style in ("per-head", "cosine", "full-width")}
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    with torch.device(device):
-        return {
-            name: AutoModel.from_config(AutoConfig.for_model(kind, **SIZES, **extra), dtype=dtype)
-            for name, (kind, extra) in kinds.items()
-        }
+    models = {}
+    for name, (kind, extra) in kinds.items():
+        with torch.device(device):
+            models[name] = AutoModel.from_config(AutoConfig.for_model(kind, **SIZES, **extra), dtype=dtype)
+        # All share the source's weights, so that where those lie in memory can't favour one.
+        models[name].load_state_dict(models["source"].state_dict(), strict=False, assign=True)
+    return models
 
 
 def seconds(model, ids):

@@ -1,5 +1,8 @@
 """Which device to compute on, and in what precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import psutil
 import torch
 
@@ -30,6 +33,18 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def fast_matmuls(device: torch.device, wanted: bool = True) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_fast_bf16(device))
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Set aside a training script's autocast and default dtype."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def free_memory(device: torch.device) -> int:

@@ -53,6 +53,18 @@ def test_dtype_mode_flags_and_parameters_are_kept():
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_a_scripts_precision_settings_do_not_reach_the_fit(source_of, converted_of):
+    model = tiny.load(source_of())
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"):
+            patch(model)
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(tiny.logits(model), tiny.logits(tiny.load(converted_of())))
+
+
 def test_the_norms_run_under_a_device_map(source_of, converted_of):
     model = tiny.load(source_of())
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head"], "cpu")

@@ -14,7 +14,7 @@ from torch import Tensor
 from .heads import Heads, project
 
 _QUERIES_PER_WINDOW = 64
-ANGLES = torch.arange(32) * torch.pi / 32
+ANGLES = torch.arange(32, dtype=torch.float32) * torch.pi / 32
 
 
 @dataclass(frozen=True)

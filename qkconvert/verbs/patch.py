@@ -11,7 +11,7 @@ from ..checkpoint.staging import scratch_folder
 from ..checkpoint.tensors import LiveTensors
 from ..conversion import Conversion, ballast_fields
 from ..corpus.selection import Selector
-from ..devices import choose_device
+from ..devices import choose_device, full_precision
 from ..errors import InputError
 from ..live import check_patchable, install
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
@@ -56,7 +56,7 @@ def patch(
     origin = describe(model.name_or_path, None, model.config, weights)
     source, target = (Decoder(config, weights, device) for config in (model.config, resolve(fields)))
     fitted: dict[str, torch.Tensor] = {}
-    with scratch_folder() as scratch, torch.autocast(device.type, enabled=False):
+    with scratch_folder() as scratch, full_precision(device):
         conversion = Conversion(source, target, corpus, options, scratch)
         report = conversion.run(lambda layer, tensors: fitted.update(tensors), origin, corpus.warnings)
     for failure in report.failures():
