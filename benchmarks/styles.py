@@ -1,6 +1,6 @@
 """The cost of each style of norm: one decoder layer of Llama 3 8B, forward and backward, as a ratio to the source.
 
-python benchmarks/styles.py [--tokens 512] [--rounds 5] [--device cpu]
+python benchmarks/styles.py [--tokens 256] [--rounds 8] [--device cpu]
 """
 
 import argparse
@@ -40,17 +40,19 @@ def seconds(model, ids):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
     models, ids = build(options.device), torch.randint(16, (1, options.tokens), device=options.device)
     seconds(models["source"], ids)  # warms up
     rounds = [{name: seconds(model, ids) for name, model in models.items()} for _ in range(options.rounds)]
-    for name in list(models)[1:]:
-        ratios = [times[name] / times["source"] for times in rounds]
-        print(f"{name}: {statistics.median(ratios):.3f} (from {min(ratios):.3f} to {max(ratios):.3f})")
+    for name in models:  # noise only ever adds time, so the best round is the fairest
+        best, median = (
+            [pick(times[n] for times in rounds) for n in (name, "source")] for pick in (min, statistics.median)
+        )
+        print(f"{name}: best {best[0] / best[1]:.3f}, median {median[0] / median[1]:.3f}")
 
 
 if __name__ == "__main__":
