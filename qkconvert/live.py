@@ -104,6 +104,8 @@ def _become(module: Any, twin: nn.Module, config: PreTrainedConfig) -> None:
     vars(module).update(vars(twin) | vars(module))
     if "config" in vars(module):
         module.config = config
+    if "_kernel_funcs" in vars(twin):  # under torch.compile, the old class's RoPE function would recurse for ever
+        module._kernel_funcs = vars(twin)["_kernel_funcs"]
     # Under a device_map, accelerate's hook has kept the old class's forward, which would skip the norms.
     if inspect.ismethod(vars(module).get("_old_forward")):
         module._old_forward = MethodType(type(twin).forward, module)

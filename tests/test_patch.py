@@ -37,6 +37,14 @@ def test_patch_gives_what_convert_does(source_of, converted_of, tmp_path, family
     assert reloaded.config.qk_norm_ballast == expected.config.qk_norm_ballast
 
 
+@pytest.mark.parametrize("style", ["qwen3", "per-head"])
+def test_a_patched_model_compiles(style):
+    model = tiny.model("llama")
+    patch(model, style=style)
+    torch.compiler.reset()
+    assert torch.equal(tiny.logits(torch.compile(model, backend="eager", fullgraph=True)), tiny.logits(model))
+
+
 def test_dtype_mode_flags_and_parameters_are_kept():
     model = tiny.model("qwen2", torch.bfloat16, attention_dropout=0.5, tie_word_embeddings=True).train()
     model.model.layers[0].requires_grad_(False).eval()
