@@ -18,6 +18,7 @@ from .names import attention_name, layer_prefix
 from .report.plan import Plan
 from .report.runtimes import runtime_problems
 from .report.tables import gigabytes
+from .stream.states import BATCH_TOKENS
 
 _SAMPLE_TOKENS = 48
 _NOTES = {"transformers.js_config", "unsloth_fixed", "unsloth_version"}  # config keys that no model code reads
@@ -70,11 +71,11 @@ def weight_bytes(checkpoint: Checkpoint) -> int:
 
 
 def layer_memory(checkpoint: Checkpoint, corpus: Corpus) -> int:
-    """An estimate for the layer loop in fp32: a layer, the fit's matrices, and the longest window in the MLP."""
+    """An estimate for the layer loop in fp32: a layer, the fit's matrices, and the largest batch in the MLP."""
     config, entries = checkpoint.config, checkpoint.weights.entries.items()
     layer = sum(math.prod(entry.shape) for name, entry in entries if name.startswith(layer_prefix(0)))
-    longest = max(len(window.ids) for window in corpus.windows + corpus.held_out)
-    return 4 * (layer + 10 * config.hidden_size**2 + longest * (3 * config.intermediate_size + 6 * config.hidden_size))
+    tokens = max(BATCH_TOKENS, *(len(window.ids) for window in corpus.windows + corpus.held_out))
+    return 4 * (layer + 10 * config.hidden_size**2 + tokens * (3 * config.intermediate_size + 6 * config.hidden_size))
 
 
 def stream_bytes(checkpoint: Checkpoint, corpus: Corpus) -> int:

@@ -59,6 +59,15 @@ def test_the_ballast_rows_solve_the_weighted_regression(layer, monkeypatch):
 
     squares = project(x, heads.k_KdD).square().sum(-1)
     target, weights = (2 * squares.mean(0).max() - squares).clamp_min(0).sqrt(), torch.ones(T, 1)
-    weights[:: T // 2] += T / 2 / 4
+    weights[:: T // 2] = T / 2 / 4
     expected = torch.linalg.lstsq(x * weights.sqrt(), target * weights.sqrt()).solution
     torch.testing.assert_close(rows.T, expected, atol=1e-3, rtol=0)
+
+
+def test_the_first_query_does_not_lengthen_the_ballast_rows(layer):
+    heads, x = layer
+    x[:, 0], x[0] = 0, torch.eye(D)[0] / 2  # a sink: short, and in a direction that no other token uses
+    sides = ballast.Side(heads.q_HdD, 2, 0), ballast.Side(heads.k_KdD, 2, 0.25)
+    q_rows, k_rows = ballast.fit_rows(sides, lambda: [x], shared=True, has_bias=False)
+    assert not q_rows[:, 0].any()
+    assert (k_rows[:, 0] > 1).all()

@@ -10,9 +10,9 @@ from .heads import project
 
 Inputs = Callable[[], Iterable[Tensor]]  # each call yields every window's [T, D] again
 
-# Long rows hurt quantising and hot training, so the strongest ridge that costs little error is taken.
-_RIDGES = (0.003, 0.03, 0.1, 0.3)
-_ERROR_TOLERANCE = 1.15
+# Long rows overfit, and hurt quantising and hot training, so the strongest ridge that costs little is taken.
+_RIDGES = (0.1, 0.03, 0.003)
+_ERROR_ALLOWED = 0.01  # on top of the weakest ridge's, as a share of the target's square
 _GRAM_BLOCK = 512
 
 
@@ -22,12 +22,12 @@ class Side:
 
     w_VdD: Tensor
     headroom: float
-    first_token_share: float  # a window's first token counts as this share of the window, on top of itself
+    first_token_share: float  # a window's first token counts as this share of the window
     squares: list[Tensor] = field(default_factory=list)  # each window's squared lengths, [T, V]
 
     def weights(self, tokens: int) -> Tensor:
         weights = torch.ones(tokens, 1, device=self.w_VdD.device)
-        weights[0] += self.first_token_share * tokens
+        weights[0] = self.first_token_share * tokens
         return weights
 
     def measure(self, x_TD: Tensor) -> None:
@@ -69,13 +69,13 @@ def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: b
 
 
 def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """The lower triangle of the inputs' Gram matrix, and each window's first input times sqrt(its length)."""
+    """Each window's first input times sqrt(its length), after the lower triangle of the other inputs' Gram matrix."""
     size = sides[0].w_VdD.shape[-1]
     gram, firsts = sides[0].w_VdD.new_zeros(size, size), []
     for x_TD in inputs():
         for start in range(0, size, _GRAM_BLOCK):
             end = start + _GRAM_BLOCK
-            gram[start:end, :end].addmm_(x_TD[:, start:end].T, x_TD[:, :end])
+            gram[start:end, :end].addmm_(x_TD[1:, start:end].T, x_TD[1:, :end])
         firsts.append(x_TD[0] * len(x_TD) ** 0.5)
         for side in sides:
             side.measure(x_TD)
@@ -94,12 +94,11 @@ class _Regression:
         self._target_square += (weight_T1 * target_TV**2).sum().item()
 
     def shortest_good_rows(self) -> Tensor:
-        solutions = map(self._solve, _RIDGES)
-        rows_DV, least_error = next(solutions)
-        for shorter_DV, error in solutions:
-            if error > _ERROR_TOLERANCE * least_error:
+        rows_DV, least_error = self._solve(_RIDGES[-1])
+        for shorter_DV, error in map(self._solve, _RIDGES[:-1]):
+            if error <= least_error + _ERROR_ALLOWED * self._target_square:
+                rows_DV = shorter_DV
                 break
-            rows_DV = shorter_DV
         return rows_DV.T.float().to(self._gram.device)
 
     def _solve(self, ridge: float) -> tuple[Tensor, float]:

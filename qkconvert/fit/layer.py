@@ -30,6 +30,7 @@ def fit_ballast(
     channels = norm.make_room(heads, measure_costs(heads, context, sample))
     heads.balance(sample_TD)
 
+    # The first query sees one key, so its length is of no account, and fitting it would take huge weights.
     q = Side(norm.vectors(heads.q_HdD), headroom ** (1 - _KEY_TILT), first_token_share=0)
     k = Side(norm.vectors(heads.k_KdD), headroom ** (1 + _KEY_TILT), first_token_share=_SINK_SHARE)
     rows = fit_rows((q, k), inputs, norm.shares_gain, heads.has_bias)

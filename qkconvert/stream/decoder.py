@@ -72,7 +72,7 @@ class Decoder:
 
 
 class Layer:
-    """One decoder layer, called on the hidden states of one window: [1, tokens, hidden]."""
+    """One decoder layer, called on hidden states: [windows, tokens, hidden]."""
 
     def __init__(self, decoder: Decoder, index: int, module: Any) -> None:
         self.decoder, self.index, self.module = decoder, index, module

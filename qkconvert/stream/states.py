@@ -11,6 +11,8 @@ from ..checkpoint.staging import flush
 from ..corpus.windows import Window
 from .decoder import Decoder
 
+BATCH_TOKENS = 2048  # matrix products run faster on this many rows than on one window's
+
 
 class Stream:
     """The hidden states of some windows. Depth 0 is the embedding, and depth n the input of layer n."""
@@ -24,7 +26,7 @@ class Stream:
         self._write(0, self._decoder.embed([window.ids for window in self.windows]))
 
     def advance(self, depth: int, layer: Callable[[Tensor], Tensor]) -> None:
-        self._write(depth + 1, map(layer, self.at(depth)))
+        self._write(depth + 1, map(layer, self._batches(depth)))
 
     def forget(self, depth: int) -> None:
         self._path(depth).unlink(missing_ok=True)
@@ -44,6 +46,12 @@ class Stream:
         """What the head is applied to: [tokens, hidden] for each window."""
         norm = self._decoder.final_norm()
         return (norm(hidden[0].to(self._decoder.device)) for hidden in self.at(self._decoder.depth))
+
+    def _batches(self, depth: int) -> Iterator[Tensor]:
+        """Neighbouring windows of one length, stacked."""
+        for length, states in itertools.groupby(self.at(depth), lambda hidden: hidden.shape[1]):
+            while batch := list(itertools.islice(states, max(1, BATCH_TOKENS // length))):
+                yield torch.cat(batch)
 
     def _write(self, depth: int, states: Iterable[Tensor]) -> None:
         with self._path(depth).open("wb") as file:
