@@ -54,20 +54,34 @@ def test_the_ballast_rows_solve_the_weighted_regression(layer, monkeypatch):
     heads, x = layer
     monkeypatch.setattr(ballast, "_GRAM_BLOCK", 4)
     monkeypatch.setattr(ballast, "_RIDGES", [0])
-    sides = ballast.Side(heads.q_HdD, 2, 0), ballast.Side(heads.k_KdD, 2, 0.25)
-    _, rows = ballast.fit_rows(sides, lambda: x.chunk(2), shared=True, has_bias=False)
+    sides = ballast.Side(heads.q_HdD, [2], 0), ballast.Side(heads.k_KdD, [2], 0.25)
+    _, keys = ballast.fit_rows(sides, lambda: x.chunk(2), shared=True, has_bias=False, eps=0)
 
     squares = project(x, heads.k_KdD).square().sum(-1)
     target, weights = (2 * squares.mean(0).max() - squares).clamp_min(0).sqrt(), torch.ones(T, 1)
     weights[:: T // 2] = T / 2 / 4
     expected = torch.linalg.lstsq(x * weights.sqrt(), target * weights.sqrt()).solution
-    torch.testing.assert_close(rows.T, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(keys.rows_VD.T, expected, atol=1e-3, rtol=0)
 
 
 def test_the_first_query_does_not_lengthen_the_ballast_rows(layer):
     heads, x = layer
     x[:, 0], x[0] = 0, torch.eye(D)[0] / 2  # a sink: short, and in a direction that no other token uses
-    sides = ballast.Side(heads.q_HdD, 2, 0), ballast.Side(heads.k_KdD, 2, 0.25)
-    q_rows, k_rows = ballast.fit_rows(sides, lambda: [x], shared=True, has_bias=False)
-    assert not q_rows[:, 0].any()
-    assert (k_rows[:, 0] > 1).all()
+    sides = ballast.Side(heads.q_HdD, [2], 0), ballast.Side(heads.k_KdD, [2], 0.25)
+    queries, keys = ballast.fit_rows(sides, lambda: [x], shared=True, has_bias=False, eps=0)
+    assert not queries.rows_VD[:, 0].any()
+    assert (keys.rows_VD[:, 0] > 1).all()
+
+
+@pytest.mark.parametrize(("steady_input", "expected"), [(True, 4), (False, 1.5)])
+def test_headroom_is_spent_only_where_it_evens_out_the_lengths(layer, steady_input, expected):
+    heads, x = layer[0], torch.randn(2000, D)
+    x[:, 0] = 3 if steady_input else torch.rand(len(x)) * 6  # ballast made from a wavering input adds its own error
+    x[:, 1:] /= 1 if steady_input else x[:, 1:].norm(dim=1, keepdim=True)
+    heads.q_HdD[..., 0] = 0
+
+    def gain(headrooms):
+        sides = ballast.Side(heads.q_HdD, headrooms, 0), ballast.Side(heads.k_KdD, headrooms, 0)
+        return ballast.fit_rows(sides, lambda: [x], shared=True, has_bias=False, eps=0)[0].gain_V
+
+    torch.testing.assert_close(gain([1.5, 4]), gain([expected]), atol=0, rtol=0.01)

@@ -1,7 +1,11 @@
-"""Fit the ballast rows, which bring every token's q and k to nearly one length. V counts normalised vectors."""
+"""Fit the ballast rows, which bring every token's q and k to nearly one length.
 
-from collections.abc import Callable, Iterable
+V counts normalised vectors, and C the choices of headroom.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +25,7 @@ class Side:
     """The queries or the keys."""
 
     w_VdD: Tensor
-    headroom: float
+    headrooms: Sequence[float]  # the choices, rising
     first_token_share: float  # a window's first token counts as this share of the window
     squares: list[Tensor] = field(default_factory=list)  # each window's squared lengths, [T, V]
 
@@ -37,35 +41,49 @@ class Side:
         mean_V = torch.cat(self.squares).mean(0)
         return mean_V.mean().expand_as(mean_V) if shared else mean_V
 
-    def best_gain(self, shared: bool, eps: float) -> Tensor:
-        """The constant that stays closest, in ratio, to each token's RMS."""
+    def capacities(self, shared: bool) -> Tensor:
+        """The squared length to fill each vector up to: [C, V]."""
+        mean_V = self.mean_square(shared=False)
+        return mean_V.new_tensor(self.headrooms)[:, None] * (mean_V.max().expand_as(mean_V) if shared else mean_V)
+
+    def best_gain(self, ballast_TV: Tensor, shared: bool, eps: float) -> tuple[Tensor, float]:
+        """The constant that stays closest, in ratio, to each token's RMS, and its squared error."""
         weights = torch.cat([self.weights(len(square)) for square in self.squares])
-        inverse_TV = (torch.cat(self.squares) / self.w_VdD.shape[1] + eps + 1e-20).rsqrt()
+        inverse_TV = ((torch.cat(self.squares) + ballast_TV**2) / self.w_VdD.shape[1] + eps + 1e-20).rsqrt()
         gain_V = (weights * inverse_TV).sum(0) / (weights * inverse_TV**2).sum(0)
-        return gain_V.mean().expand_as(gain_V) if shared else gain_V
+        gain_V = gain_V.mean().expand_as(gain_V) if shared else gain_V
+        return gain_V, (weights * (gain_V * inverse_TV - 1) ** 2).sum().item()
 
 
-def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: bool) -> list[Tensor]:
-    """Each side's ballast rows, [V, D]. The sides' squared lengths then include the ballast."""
+class Filled(NamedTuple):
+    rows_VD: Tensor
+    gain_V: Tensor
+    error: float
+
+
+def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: bool, eps: float) -> list[Filled]:
+    """For each side, the fit at the lowest headroom that does as well as the highest."""
     gram, firsts = _measure(sides, inputs)
-    capacities = []
-    for side in sides:
-        mean_V = side.mean_square(shared=False)
-        capacities.append(side.headroom * (mean_V.max() if shared else mean_V))
+    capacities = [side.capacities(shared) for side in sides]
 
     # One Gram matrix serves both sides, as they differ only in the weight of the first tokens.
     problems = [
-        _Regression(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), len(side.w_VdD), has_bias)
-        for side in sides
+        _Regression(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), capacity_CV.numel(), has_bias)
+        for side, capacity_CV in zip(sides, capacities, strict=True)
     ]
     for window, x_TD in enumerate(inputs()):
-        for side, capacity, problem in zip(sides, capacities, problems, strict=True):
-            problem.add(x_TD, (capacity - side.squares[window]).clamp_min(0).sqrt(), side.weights(len(x_TD)))
-    rows = [problem.shortest_good_rows() for problem in problems]
-    for window, x_TD in enumerate(inputs()):
-        for side, rows_VD in zip(sides, rows, strict=True):
-            side.squares[window] += (x_TD @ rows_VD.T).square()
-    return rows
+        for side, capacity_CV, problem in zip(sides, capacities, problems, strict=True):
+            target_TCV = (capacity_CV - side.squares[window][:, None]).clamp_min(0).sqrt()
+            problem.add(x_TD, target_TCV.flatten(1), side.weights(len(x_TD)))
+    rows = [problem.shortest_good_rows().unflatten(0, c.shape) for problem, c in zip(problems, capacities, strict=True)]
+    ballasts = zip(*([project(x_TD, rows_CVD) for rows_CVD in rows] for x_TD in inputs()), strict=True)
+
+    chosen = []
+    for side, rows_CVD, by_window in zip(sides, rows, ballasts, strict=True):
+        choices = zip(rows_CVD, torch.cat(by_window).unbind(1), strict=True)
+        fits = [Filled(rows_VD, *side.best_gain(ballast_TV, shared, eps)) for rows_VD, ballast_TV in choices]
+        chosen.append(next((fit for fit in fits if fit.error <= fits[-1].error), fits[-1]))
+    return chosen
 
 
 def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:

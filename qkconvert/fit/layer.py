@@ -10,6 +10,7 @@ from .channel import Context, measure_costs
 from .heads import Heads
 from .styles import STYLES, Channels
 
+_HEADROOM_SHARES = (0.6, 0.75, 1)  # high gains slow hot training, so a layer takes less where that costs nothing
 _KEY_TILT = 0.15  # a key's length says more than a query's, so keys get more of the headroom
 _SINK_SHARE = 0.25  # the first token's key is short, and most attention rests on it
 
@@ -30,14 +31,15 @@ def fit_ballast(
     channels = norm.make_room(heads, measure_costs(heads, context, sample))
     heads.balance(sample_TD)
 
+    headrooms = [max(1, share * headroom) for share in _HEADROOM_SHARES]
     # The first query sees one key, so its length is of no account, and fitting it would take huge weights.
-    q = Side(norm.vectors(heads.q_HdD), headroom ** (1 - _KEY_TILT), first_token_share=0)
-    k = Side(norm.vectors(heads.k_KdD), headroom ** (1 + _KEY_TILT), first_token_share=_SINK_SHARE)
-    rows = fit_rows((q, k), inputs, norm.shares_gain, heads.has_bias)
-    for side, side_channels, rows_VD in zip((q, k), channels, rows, strict=True):
-        side.w_VdD[list(range(len(rows_VD))), side_channels] = rows_VD
+    q = Side(norm.vectors(heads.q_HdD), [h ** (1 - _KEY_TILT) for h in headrooms], first_token_share=0)
+    k = Side(norm.vectors(heads.k_KdD), [h ** (1 + _KEY_TILT) for h in headrooms], first_token_share=_SINK_SHARE)
+    q_fit, k_fit = fit_rows((q, k), inputs, norm.shares_gain, heads.has_bias, eps)
+    for side, side_channels, fit in zip((q, k), channels, (q_fit, k_fit), strict=True):
+        side.w_VdD[list(range(len(side_channels))), side_channels] = fit.rows_VD
 
-    tensors = norm.store(heads, (q.best_gain(norm.shares_gain, eps), k.best_gain(norm.shares_gain, eps)), channels)
+    tensors = norm.store(heads, (q_fit.gain_V, k_fit.gain_V), channels)
     for name, w_HdD in (("q_proj", heads.q_HdD), ("k_proj", heads.k_KdD)):
         weight = w_HdD.flatten(0, 1)
         if heads.has_bias:
@@ -50,7 +52,7 @@ def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) 
     """The usual ways, for comparison: gains of one, or of the measured RMS."""
     norm, rms = STYLES[style], []
     for w_HdD in (heads.q_HdD, heads.k_KdD):
-        side = Side(norm.vectors(w_HdD), headroom=1, first_token_share=0)
+        side = Side(norm.vectors(w_HdD), headrooms=(), first_token_share=0)
         if measured:
             for x_TD in inputs():
                 side.measure(x_TD)
