@@ -4,12 +4,12 @@
 
 A byte-level Llama is trained from scratch, converted, and trained on at each rate, beside a model born with QK-norm.
 Each run takes a minute or two on one core. Finished runs are kept in DIR, so the command can be stopped and extended.
+Without a C++ compiler, set TORCH_COMPILE_DISABLE=1.
 """
 
 import argparse
 import itertools
 import json
-import math
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -18,14 +18,15 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, get_cosine_schedule_with_warmup
+from training import held_out_loss, peak_logit, read_texts, token_ids, train
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import qkconvert
 
 VARIANTS = ("source", "ballast", "rms", "ones", "born")
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128, "use_cache": False}
-BATCH, LENGTH, WARM_UP = 16, 128, 20
+BATCH, LENGTH = 16, 128
 FIRST_STEPS, FIRST_RATE, LATER_STEPS = 1200, 3e-3, 400
 
 
@@ -36,55 +37,33 @@ def byte_tokenizer():
 
 
 def prepare_text(path, work):
-    rows = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
-    texts = [row.get("text") or "\n".join(turn["content"] for turn in row["messages"]) for row in rows]
-    parts = {"train": [t for i, t in enumerate(texts) if i % 20], "held-out": [t[:1000] for t in texts[::20]]}
-    for name, part in parts.items():
-        (work / f"{name}.txt").write_text("\n\n".join(part), "utf-8")
-        torch.save(torch.tensor(list(itertools.chain(*byte_tokenizer()(part).input_ids))), work / f"{name}.pt")
+    for name, texts in zip(("train", "held-out"), read_texts(path), strict=True):
+        (work / f"{name}.txt").write_text("\n\n".join(texts), "utf-8")
+        torch.save(token_ids(byte_tokenizer(), texts), work / f"{name}.pt")
 
 
-def train(model, work, steps, rate, seed):
-    windows, generator = torch.load(work / "train.pt").unfold(0, LENGTH, 1), torch.Generator().manual_seed(seed)
-    optimizer = torch.optim.AdamW(model.train().parameters(), rate, betas=(0.9, 0.95), weight_decay=0)
-    schedule = get_cosine_schedule_with_warmup(optimizer, WARM_UP, steps)
-    for _ in range(steps):
-        batch = windows[torch.randint(len(windows), (BATCH,), generator=generator)]
-        model(batch, labels=batch).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-
-
-def save(model, folder):
-    byte_tokenizer().save_pretrained(folder)
-    model.save_pretrained(folder)
+def train_compiled(model, work, **schedule):
+    train(torch.compile(model), torch.load(work / "train.pt").unfold(0, LENGTH, 1), batch=BATCH, **schedule)
 
 
 def pretrain(work, kind, seed):
     if not (work / f"{kind}-{seed}" / "model.safetensors").exists():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES))
-        train(model, work, FIRST_STEPS, FIRST_RATE, seed)
-        save(model, work / f"{kind}-{seed}")
+        train_compiled(model, work, steps=FIRST_STEPS, rate=FIRST_RATE, seed=seed)
+        model.save_pretrained(work / f"{kind}-{seed}")
 
 
 def train_on(work, variant, rate, seed):
-    folder = work / f"{variant}-{rate:g}-{seed}"
-    if not (folder / "result.json").exists():
+    path = work / f"{variant}-{rate:g}-{seed}.json"
+    if not path.exists():
         model = AutoModelForCausalLM.from_pretrained(work / f"{'qwen3' if variant == 'born' else 'llama'}-{seed}")
         if variant not in ("source", "born"):
             qkconvert.patch(model, byte_tokenizer(), init=variant, data=work / "train.txt")
-        train(model, work, LATER_STEPS, rate, seed + 1000)
-        save(model, folder)
-        with torch.no_grad():
-            batches = torch.load(work / "held-out.pt").unfold(0, LENGTH, 2 * LENGTH).split(BATCH)[:-1]
-            loss = statistics.mean(model.eval()(batch, labels=batch).loss.item() for batch in batches)
-        layers = qkconvert.inspect(folder, data=work / "held-out.txt").layers if math.isfinite(loss) else []
-        peak = max((max(layer.peak_logit) for layer in layers), default=math.nan)
-        (folder / "result.json").write_text(json.dumps({"loss": loss, "peak": peak}))
-    return json.loads((folder / "result.json").read_text())
+        train_compiled(model, work, steps=LATER_STEPS, rate=rate, seed=seed + 1000)
+        loss = held_out_loss(model, torch.load(work / "held-out.pt").unfold(0, LENGTH, 2 * LENGTH).split(BATCH)[:-1])
+        path.write_text(json.dumps({"loss": loss, "peak": peak_logit(model, byte_tokenizer(), work / "held-out.txt")}))
+    return json.loads(path.read_text())
 
 
 def report(results, rates, path):

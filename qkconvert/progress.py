@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -30,7 +31,8 @@ def warn(text: str) -> None:
 def progress(title: str, total: int, done: int = 0, visible: bool = True) -> Iterator[Callable[..., None]]:
     """Yield `advance(detail="")`. A terminal gets a bar, and a log an occasional line; both give the time left."""
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    live = visible and total > done and (_console.is_terminal or _console.is_jupyter)
+    can_redraw = find_spec("ipywidgets") is not None if _console.is_jupyter else _console.is_terminal
+    live = visible and total > done and can_redraw
     started = logged = time.monotonic()
     count = done
 
