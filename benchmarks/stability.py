@@ -10,20 +10,26 @@ Without a C++ compiler, set TORCH_COMPILE_DISABLE=1.
 import argparse
 import itertools
 import json
-import statistics
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from training import held_out_loss, peak_logit, read_texts, token_ids, train
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import qkconvert
 
-VARIANTS = ("source", "ballast", "rms", "ones", "born")
+VARIANTS = {
+    "source": ("source, with no QK-norm", "o-C3"),
+    "ballast": ("converted (ballast)", "o-C0"),
+    "rms": ("converted with --init rms", ":C1"),
+    "ones": ("converted with --init ones", ":C2"),
+    "born": ("born with QK-norm", "o--k"),
+}
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128, "use_cache": False}
 BATCH, LENGTH = 16, 128
@@ -67,20 +73,20 @@ def train_on(work, variant, rate, seed):
 
 
 def report(results, rates, path):
-    """`results` maps (variant, rate) to each seed's result."""
-    from matplotlib.figure import Figure
-
+    """`results` maps (variant, rate) to each seed's result. Lines are means over seeds, and bands their range."""
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     loss_axes, peak_axes = figure.subplots(1, 2)
-    for variant in VARIANTS:
+    for variant, (label, style) in VARIANTS.items():
         losses, peaks = (
-            [statistics.mean(r[key] for r in results[variant, rate]) for rate in rates] for key in ("loss", "peak")
+            torch.tensor([[run[key] for run in results[variant, rate]] for rate in rates]) for key in ("loss", "peak")
         )
-        loss_axes.semilogx(rates, losses, "o-", label=variant)
-        peak_axes.loglog(rates, peaks, "o-")
-        print(f"| {variant} | " + " | ".join(f"{x:.3f} ({p:,.0f})" for x, p in zip(losses, peaks, strict=True)) + " |")
-    loss_axes.set(xlabel="learning rate", ylabel="held-out loss")
-    peak_axes.set(xlabel="learning rate", ylabel="peak attention logit")
+        for axes, by_seed in ((loss_axes, losses), (peak_axes, peaks)):
+            (line,) = axes.plot(rates, by_seed.mean(1), style, label=label, markersize=4)
+            axes.fill_between(rates, *by_seed.aminmax(dim=1), color=line.get_color(), alpha=0.12, linewidth=0)
+        cells = (f"{loss.mean():.3f} ({peak.mean():,.0f})" for loss, peak in zip(losses, peaks, strict=True))
+        print(f"| {variant} | {' | '.join(cells)} |")
+    loss_axes.set(xscale="log", xlabel="learning rate", ylabel="held-out loss")
+    peak_axes.set(xscale="log", yscale="log", xlabel="learning rate", ylabel="peak attention logit")
     loss_axes.legend()
     figure.savefig(path, dpi=110)
 
