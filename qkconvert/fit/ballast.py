@@ -87,7 +87,7 @@ def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: b
 
 
 def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """Each window's first input times sqrt(its length), after the lower triangle of the other inputs' Gram matrix."""
+    """The Gram matrix (lower triangle) of all but the windows' first inputs, and those times sqrt(window length)."""
     size = sides[0].w_VdD.shape[-1]
     gram, firsts = sides[0].w_VdD.new_zeros(size, size), []
     for x_TD in inputs():
