@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from .errors import InputError
 
 if TYPE_CHECKING:
-    from .report.inspection import Inspection
-    from .report.plan import Plan
-    from .report.record import Report
-    from .report.verification import Verification
+    from .results.inspection import Inspection
+    from .results.plan import Plan
+    from .results.record import Report
+    from .results.verification import Verification
     from .verbs.convert import convert
     from .verbs.heal import heal
     from .verbs.inspect import inspect
@@ -34,10 +34,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Inspection": "report.inspection",
-    "Plan": "report.plan",
-    "Report": "report.record",
-    "Verification": "report.verification",
+    "Inspection": "results.inspection",
+    "Plan": "results.plan",
+    "Report": "results.record",
+    "Verification": "results.verification",
     **{verb: f"verbs.{verb}" for verb in ("convert", "heal", "inspect", "patch", "verify")},
 }
 

@@ -141,7 +141,7 @@ def inspect(
 def _run(verb: str, /, json: bool, **arguments: Any) -> None:
     """A command's parameters are those of the function of the same name."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves
-    from .report.terminal import show
+    from .output.terminal import show
 
     try:
         result = getattr(qkconvert, verb)(**{name: value for name, value in arguments.items() if value is not None})

@@ -6,7 +6,7 @@ import accelerate
 import torch
 
 from qkconvert.cli import main
-from qkconvert.training import launch
+from qkconvert.healing import launch
 
 
 def sharding_accelerator(**options):

@@ -10,8 +10,8 @@ from tiny import FAMILIES, STYLES
 
 import qkconvert
 from qkconvert import devices
-from qkconvert.corpus.selection import Selector
 from qkconvert.options import FitOptions
+from qkconvert.text.selection import Selector
 
 
 def record(folder):

@@ -5,10 +5,10 @@ import pytest
 import tiny
 
 from qkconvert import InputError
-from qkconvert.corpus.builtin import TEXT_KINDS, documents
-from qkconvert.corpus.selection import Selector
-from qkconvert.corpus.windows import Packer
 from qkconvert.options import FitOptions
+from qkconvert.text.builtin import TEXT_KINDS, documents
+from qkconvert.text.selection import Selector
+from qkconvert.text.windows import Packer
 
 CHAT = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}, {"role": "assistant", "content": "A"}]
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from qkconvert.encoding import CHUNK_BYTES, decode
 from qkconvert.errors import InputError
+from qkconvert.text.reading.encoding import CHUNK_BYTES, decode
 
 WESTERN = "Déjà vu, «\xa0été\xa0» – “Grüße” für 3 €. Päättää, ação, þúðí…\nsecond line\n"
 CHINESE = "今天天气很好，我们一起去公园散步。\n他说：“上山吧。”\n"

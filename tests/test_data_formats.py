@@ -6,10 +6,9 @@ import zipfile
 
 import pytest
 
-from qkconvert import encoding
-from qkconvert.data import json_cursor, json_file, limits, read_rows
-from qkconvert.data.plain import PIECE_CHARS
 from qkconvert.errors import InputError
+from qkconvert.text.reading import encoding, json_cursor, json_file, limits, read_rows
+from qkconvert.text.reading.plain import PIECE_CHARS
 
 TEXTS = ["Café, noir", 'He said "no"']
 A, B = (json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS)

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from qkconvert.data import folder, read_rows
 from qkconvert.errors import InputError
+from qkconvert.text.reading import folder, read_rows
 
 
 class DatasetNotFoundError(FileNotFoundError):

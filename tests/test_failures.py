@@ -11,9 +11,9 @@ import tiny
 import torch
 
 import qkconvert
-from qkconvert import preflight
-from qkconvert.checkpoint.staging import staged
-from qkconvert.checkpoint.writer import ModelWriter
+from qkconvert.output import preflight
+from qkconvert.output.staging import staged
+from qkconvert.output.writer import ModelWriter
 
 
 def test_a_killed_conversion_resumes_to_the_same_bytes(tmp_path):

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qkconvert import InputError
+from qkconvert.healing.recipes import load_recipe
 from qkconvert.options import Recipe
-from qkconvert.recipes import load_recipe
-from qkconvert.report.record import read_record
+from qkconvert.results.record import read_record
 
 STORED = Path(__file__).parent / "stored" / "v1"
 CLEAN = "# café\nformat_version: 1\ntokens: 4096\nlearning_rate: 0.001\ngradient_checkpointing: true\n"

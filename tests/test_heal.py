@@ -15,10 +15,10 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 
 import qkconvert
-from qkconvert import healing
 from qkconvert.checkpoint.folder import open_checkpoint
-from qkconvert.recipes import FOLDER, shipped_names
-from qkconvert.training import student
+from qkconvert.healing import healer as healing
+from qkconvert.healing import student
+from qkconvert.healing.recipes import FOLDER, shipped_names
 
 SHORT = {"tokens": 4096, "seq_len": 64, "batch_windows": 3, "rank": 4, "save_every": 4, "attention_share": 0.6}
 

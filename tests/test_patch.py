@@ -7,8 +7,9 @@ import transformers
 from tiny import FAMILIES, STYLES
 
 import qkconvert
-from qkconvert import InputError, live
-from qkconvert.stream.selfcheck import SelfCheck
+from qkconvert import InputError
+from qkconvert.engine.selfcheck import SelfCheck
+from qkconvert.verbs import live
 
 
 def patch(model, **options):

@@ -1,1 +1,1 @@
-"""Find a checkpoint, check it, read it lazily, translate its config and write a new one atomically."""
+"""Find a checkpoint, check it and read it lazily. Nothing here writes to one."""

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from .. import modeling
 from ..errors import InputError, first_line
-from .families import FAMILIES, SLIDING, foreign_keys, head_size, legacy_rope_keys, translate
+from ..families.table import FAMILIES, SLIDING, foreign_keys, head_size, legacy_rope_keys, translate
 
 MAX_CONFIG_BYTES = 4 * 2**20
 _FIX = "Correct config.json, or download the model again."

@@ -15,11 +15,11 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..errors import InputError
+from ..families.table import CONVERTED_TYPES, UNQUANTISED, expert_parts, refuse_quantised, refuse_unconvertible
+from ..files import RESTORE, read_json
 from ..names import EMBEDDING, HEAD, attention_name
-from ..report.record import Source
+from ..results.record import Source
 from .config import MAX_CONFIG_BYTES, resolve, skeleton
-from .families import CONVERTED_TYPES, UNQUANTISED, expert_parts, refuse_quantised, refuse_unconvertible
-from .jsonfile import RESTORE, read_json
 from .location import Location, locate
 from .tensors import Tensors
 from .tokenizer import load_tokenizer

@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
 from ..errors import InputError, MachineError, did_you_mean, first_line
-from .aliases import ALIASES
+from ..families.aliases import ALIASES
 
 
 @dataclass(frozen=True)

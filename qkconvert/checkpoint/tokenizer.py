@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..errors import InputError, first_line
-from .jsonfile import RESTORE, read_json, write_json
+from ..files import RESTORE, read_json, write_json
 from .location import Location
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")

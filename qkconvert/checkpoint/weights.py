@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from .families import UNQUANTISED, standard_name
-from .jsonfile import RESTORE, read_json
+from ..families.table import UNQUANTISED, standard_name
+from ..files import RESTORE, read_json
 from .location import Location, hub_failures
 from .tensors import BLOCK_ROWS
 

@@ -9,25 +9,25 @@ from typing import Any
 import torch
 
 from ..checkpoint.config import converted_fields, resolve
-from ..checkpoint.destination import check_out
 from ..checkpoint.folder import Checkpoint, open_checkpoint
-from ..checkpoint.staging import Stage, staged
 from ..checkpoint.tokenizer import copy_tokenizer
-from ..checkpoint.writer import ModelWriter
-from ..conversion import Conversion, ballast_fields
-from ..corpus.selection import Corpus, Selector
 from ..devices import choose_device
+from ..engine.conversion import Conversion, ballast_fields
+from ..engine.decoder import Decoder
 from ..errors import InputError
-from ..healing import Course, Healer
+from ..healing.healer import Course, Healer
+from ..healing.launch import make_accelerator
+from ..healing.recipes import load_recipe
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
-from ..preflight import layer_memory, make_plan, source_warnings, stream_bytes, weight_bytes
+from ..output.card import write_card
+from ..output.destination import check_out
+from ..output.preflight import layer_memory, make_plan, source_warnings, stream_bytes, weight_bytes
+from ..output.staging import Stage, staged
+from ..output.writer import ModelWriter
 from ..progress import say, warn
-from ..recipes import load_recipe
-from ..report.card import write_card
-from ..report.plan import Plan
-from ..report.record import RECORD_FILE, Report, Source, read_record, write_record
-from ..stream.decoder import Decoder
-from ..training.launch import make_accelerator
+from ..results.plan import Plan
+from ..results.record import RECORD_FILE, Report, Source, read_record, write_record
+from ..text.selection import Corpus, Selector
 
 _UNSEEN = "The weights are pickled, so their names, shapes and dtype can't be checked until they are downloaded."
 

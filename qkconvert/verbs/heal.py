@@ -6,20 +6,20 @@ from contextlib import nullcontext
 
 import torch
 
-from ..checkpoint.destination import check_out
 from ..checkpoint.folder import Checkpoint, open_checkpoint
-from ..checkpoint.staging import Stage, staged
 from ..checkpoint.tokenizer import tokenizer_difference
-from ..comparison import changed_settings, changed_tensors
 from ..devices import choose_device
+from ..engine.comparison import changed_settings, changed_tensors
 from ..errors import InputError
-from ..healing import Course, Healer
+from ..healing.healer import Course, Healer
+from ..healing.launch import make_accelerator, tracking
+from ..healing.recipes import load_recipe
 from ..options import DEFAULT_MAX_KL, TextOptions
-from ..preflight import make_plan
-from ..recipes import load_recipe
-from ..report.plan import Plan
-from ..report.record import RECORD_FILE, Report, read_record
-from ..training.launch import make_accelerator, tracking
+from ..output.destination import check_out
+from ..output.preflight import make_plan
+from ..output.staging import Stage, staged
+from ..results.plan import Plan
+from ..results.record import RECORD_FILE, Report, read_record
 
 _NAME_IT = "Give --teacher the model that it was converted from."
 

@@ -7,20 +7,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..checkpoint.destination import check_page
 from ..checkpoint.folder import open_checkpoint
-from ..checkpoint.staging import replacing, scratch_folder
-from ..corpus.selection import Selector
-from ..corpus.windows import count_tokens
 from ..devices import choose_device
+from ..engine.attention import logit_ceiling, logit_chunks, queries_and_keys
+from ..engine.decoder import Decoder, Layer
+from ..engine.states import Stream
 from ..errors import machine_failures
+from ..files import replacing, scratch_folder
 from ..options import TextOptions
+from ..output.destination import check_page
+from ..output.page import MARKER, render_page
 from ..progress import progress
-from ..report.inspection import Inspection, LayerInspection
-from ..report.page import MARKER, render_page
-from ..stream.attention import logit_ceiling, logit_chunks, queries_and_keys
-from ..stream.decoder import Decoder, Layer
-from ..stream.states import Stream
+from ..results.inspection import Inspection, LayerInspection
+from ..text.selection import Selector
+from ..text.windows import count_tokens
 
 
 def inspect(

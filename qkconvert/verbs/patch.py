@@ -7,17 +7,17 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpoint.config import converted_fields, resolve
 from ..checkpoint.folder import check_vocabulary, describe
-from ..checkpoint.staging import scratch_folder
 from ..checkpoint.tensors import LiveTensors
-from ..conversion import Conversion, ballast_fields
-from ..corpus.selection import Selector
 from ..devices import choose_device, full_precision
+from ..engine.conversion import Conversion, ballast_fields
+from ..engine.decoder import Decoder
 from ..errors import InputError
-from ..live import check_patchable, install
+from ..files import scratch_folder
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
 from ..progress import warn
-from ..report.record import Report
-from ..stream.decoder import Decoder
+from ..results.record import Report
+from ..text.selection import Selector
+from .live import check_patchable, install
 
 
 def patch(

@@ -8,19 +8,19 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..checkpoint.folder import Checkpoint, open_checkpoint
-from ..checkpoint.staging import scratch_folder
 from ..checkpoint.tokenizer import tokenizer_difference
-from ..comparison import changed_settings, changed_tensors, compare
-from ..corpus.selection import WINDOW, Selector
-from ..corpus.windows import Window
 from ..devices import choose_device
+from ..engine.comparison import changed_settings, changed_tensors, compare
+from ..engine.decoder import Decoder
+from ..engine.head import Scores, score
+from ..engine.selfcheck import mean
+from ..engine.states import Stream
+from ..files import scratch_folder
 from ..options import DEFAULT_MAX_KL, TextOptions
 from ..progress import progress
-from ..report.verification import Verification, WorstToken
-from ..stream.decoder import Decoder
-from ..stream.head import Scores, score
-from ..stream.selfcheck import mean
-from ..stream.states import Stream
+from ..results.verification import Verification, WorstToken
+from ..text.selection import WINDOW, Selector
+from ..text.windows import Window
 
 _NOISE_WINDOWS = 2  # bf16 is slow on many CPUs
 _WORST_TOKENS, _CONTEXT_TOKENS = 5, 12

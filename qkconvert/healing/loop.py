@@ -1,0 +1,144 @@
+"""The training loop. accelerate does all that concerns devices and processes."""
+
+import math
+import time
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as sharded
+
+from ..engine.decoder import Decoder
+from ..files import replacing
+from ..options import Recipe
+from ..progress import progress, warn
+from ..text.windows import Window
+from .lessons import Lessons
+from .matching import AttentionMatching
+from .schedule import Step, schedule
+from .student import Head, hold_ballast_gains
+
+# All processes gather, and each gets whole tensors, whichever way the model is wrapped or sharded.
+_WHOLE = sharded.StateDictOptions(full_state_dict=True, ignore_frozen_params=True, strict=False)
+
+
+@dataclass
+class History:
+    step: int = 0
+    kl_by_step: dict[int, float] = field(default_factory=dict)
+    best_step: int = 0
+    best: dict[str, Tensor] = field(default_factory=dict)  # the trainable tensors at that step
+
+
+class Trainer:
+    def __init__(
+        self, accelerator: Accelerator, trunk: nn.Module, head: Head, teacher: Decoder, recipe: Recipe, folder: Path
+    ) -> None:
+        self.accelerator, self.head, self._teacher, self._recipe = accelerator, head, teacher, recipe
+        self.lessons, self._saved = Lessons(folder, accelerator), folder / "trainer.pt"
+        self._matching = AttentionMatching(trunk, teacher.tensors)
+        trainable = [parameter for parameter in trunk.parameters() if parameter.requires_grad]
+        self.trunk, self._optimizer = accelerator.prepare(trunk.eval(), torch.optim.Adam(trainable, betas=(0.9, 0.99)))
+
+    def train(self, windows: list[Window], held_out: list[Window]) -> History:
+        """Carries on from any saved state."""
+        recipe, accelerator = self._recipe, self.accelerator
+        steps = schedule(recipe, len(windows))
+        taught = {number: windows[number] for step in steps if not step.matches_attention for number in step.windows}
+        self.lessons.prepare(self._teacher, {"train": taught, "held-out": dict(enumerate(held_out))})
+        history = self._load() if self._saved.exists() else History()
+        if not history.kl_by_step:
+            self._evaluate(history, len(held_out))
+
+        with progress("Healing", len(steps), history.step, visible=accelerator.is_main_process) as advance:
+            for step in steps[history.step :]:
+                started = time.monotonic()
+                loss = self._step(step, windows)
+                if not math.isfinite(loss):
+                    warn("Training diverged, so the best earlier weights are kept. Lower the recipe's learning_rate.")
+                    break
+                history.step += 1
+                speed = recipe.batch_windows * recipe.seq_len / (time.monotonic() - started)
+                name = "attention_loss" if step.matches_attention else "kl_loss"
+                accelerator.log({name: loss, "tokens_per_second": speed}, step=history.step)
+                if step.is_evaluated:
+                    self._evaluate(history, len(held_out))
+                if history.step % recipe.save_every == 0 or step is steps[-1]:
+                    self._save(history)
+                latest = history.kl_by_step[max(history.kl_by_step)]
+                advance(f"{name.replace('_', ' ')} {loss:.4f}  held-out KL {latest:.4f}  {speed:,.0f} tokens/s")
+        return history
+
+    def _step(self, step: Step, windows: list[Window]) -> float:
+        accelerator = self.accelerator
+        turns = self._deal(step.windows, self._recipe.micro_batch_windows)
+        total = torch.zeros((), device=accelerator.device)
+        self.trunk.train()
+        for turn, (numbers, weight) in enumerate(turns, 1):
+            with (
+                nullcontext() if turn == len(turns) else accelerator.no_sync(self.trunk),
+                self._matching.on() if step.matches_attention else nullcontext(),
+            ):
+                if step.matches_attention:
+                    loss = self._matching.loss(self._run(torch.stack([windows[number].ids for number in numbers])))
+                else:
+                    loss = self._kl("train", numbers)
+                accelerator.backward(loss * weight)
+            total += loss.detach() * weight
+        hold_ballast_gains(self.trunk)
+        if step.starts_phase:  # the other loss's gradients had another scale
+            self._optimizer.state.clear()
+        self._optimizer.param_groups[0]["lr"] = (self._recipe.learning_rate or 0) * step.rate_factor
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return accelerator.reduce(total, "mean").item()
+
+    def _deal(self, numbers: list[int], size: int) -> list[tuple[list[int], float]]:
+        """This process's micro-batches, weighted so that the mean over processes is the mean over windows.
+
+        All take equally many turns, as collectives need. One with nothing left runs a window at weight zero.
+        """
+        rank, world = self.accelerator.process_index, self.accelerator.num_processes
+        hands = (numbers[first : first + size * world][rank::world] for first in range(0, len(numbers), size * world))
+        return [(hand or numbers[:1], len(hand) * world / len(numbers)) for hand in hands]
+
+    def _kl(self, name: str, numbers: list[int]) -> Tensor:
+        ids, teacher = self.lessons.read(name, numbers)
+        return self.head.kl(teacher, self._run(ids))
+
+    def _run(self, ids: Tensor) -> Tensor:
+        return self.trunk(input_ids=ids.to(self.accelerator.device), use_cache=False).last_hidden_state
+
+    @torch.no_grad()
+    def _evaluate(self, history: History, windows: int) -> None:
+        accelerator = self.accelerator
+        self.trunk.eval()
+        parts = [self._kl("held-out", numbers) * weight for numbers, weight in self._deal(list(range(windows)), 1)]
+        kl = accelerator.reduce(torch.stack(parts).sum(), "mean").item()
+        if not math.isfinite(kl) and history.kl_by_step:
+            return
+        accelerator.log({"held_out_kl": kl}, step=history.step)
+        if not history.kl_by_step or kl < history.kl_by_step[history.best_step]:
+            history.best_step, history.best = history.step, self._trained()
+        history.kl_by_step[history.step] = kl
+
+    def _trained(self) -> dict[str, Tensor]:
+        tensors: dict[str, Any] = sharded.get_model_state_dict(self.trunk, options=_WHOLE)
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+    def _save(self, history: History) -> None:
+        optimizer = sharded.get_optimizer_state_dict(self.trunk, self._optimizer.optimizer, options=_WHOLE)
+        state = {"history": asdict(history), "trained": self._trained(), "optimizer": optimizer}
+        if self.accelerator.is_main_process:
+            with replacing(self._saved) as scratch, scratch.open("wb") as file:
+                torch.save(state, file)
+
+    def _load(self) -> History:
+        state = torch.load(self._saved, map_location="cpu", weights_only=True)
+        sharded.set_model_state_dict(self.trunk, state["trained"], options=_WHOLE)
+        sharded.set_optimizer_state_dict(self.trunk, self._optimizer.optimizer, state["optimizer"], options=_WHOLE)
+        return History(**state["history"])

@@ -1,0 +1,57 @@
+"""The page that `inspect` writes: no scripts, and nothing fetched."""
+
+import math
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+
+from ..progress import printable
+from ..results.inspection import LARGE_LOGIT, Inspection
+
+MARKER = b'<meta name="generator" content="qkconvert">'
+
+
+@dataclass(frozen=True)
+class LogScale:
+    low: float
+    high: float
+
+    @classmethod
+    def covering(cls, values: list[float]) -> "LogScale":
+        high = max(*values, 1e-6)
+        return cls(max(min(values), high / 1e4) / 1.2, high * 1.2)
+
+    def __call__(self, value: float) -> float:
+        """From 0 to 1."""
+        return math.log(max(value, self.low) / self.low) / math.log(self.high / self.low)
+
+    def ticks(self) -> list[float]:
+        steps = (1, 2, 5) if self.high < 100 * self.low else (1,)
+        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
+        return [tick for power in powers for step in steps if self.low <= (tick := step * 10.0**power) <= self.high]
+
+
+def render_page(inspection: Inspection) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["short"] = lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    template = environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8"))
+    layers = inspection.layers
+    logits = {"peak": [max(x.peak_logit) for x in layers], "peak without offset": [max(x.centred_peak) for x in layers]}
+    if ceilings := [layer.ceiling for layer in layers if layer.ceiling is not None]:
+        logits["ceiling"] = ceilings
+    lengths = {
+        side: {
+            "first token": [getattr(x, f"{side}_length_first") for x in layers],
+            "other tokens": [getattr(x, f"{side}_length_rest") for x in layers],
+        }
+        for side in "qk"
+    }
+    return template.render(
+        inspection=inspection,
+        name=printable(inspection.model),
+        logits=logits,
+        lengths=lengths,
+        covering=LogScale.covering,
+        large=LARGE_LOGIT,
+    )

@@ -1,0 +1,1 @@
+"""What the verbs return, and its stored form. Nothing here imports torch."""
