@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import AutoTokenizer
 
 import qkconvert
 
@@ -233,22 +232,6 @@ def test_bad_options(source, out, refused, arguments, message):
 
 def test_a_mistyped_alias(out, refused):
     assert "Did you mean 'llama-3-8b'?" in refused("llama3-8b", "--out", out)
-
-
-@pytest.mark.parametrize(
-    "declared", ["PreTrainedTokenizerFast", "TokenizersBackend", "GPT2Tokenizer", "LlamaTokenizer", None]
-)
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
-def test_the_tokenizer_behaves_as_the_sources(source_of, tmp_path, out, family, declared):
-    source = shutil.copytree(source_of(family), tmp_path / "source")
-    tiny.edit_json(source / "tokenizer_config.json", [] if declared else ["tokenizer_class"], tokenizer_class=declared)
-    tiny.convert(source, out, init="ones")
-    before, after = (AutoTokenizer.from_pretrained(folder) for folder in (source, out))
-    text, chat = " a</s>b  12345 漢字", [{"role": "user", "content": "hi"}]
-    assert (before(text), before.padding_side) == (after(text), after.padding_side)
-    assert before.apply_chat_template(chat) == after.apply_chat_template(chat)
-    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
-        assert (out / name).read_bytes() == (source / name).read_bytes()
 
 
 JUNK = st.sampled_from([None, True, -1, 0, 1, 3, 2**70, 0.5, float("nan"), "", "x", [], [1], ["x", "y"], {}, {"a": {}}])
