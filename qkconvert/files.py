@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,7 @@ from .errors import InputError, first_line, machine_failures
 MAX_BYTES = 64 * 2**20  # the index of the largest open mixture of experts is about 10 MB
 MAX_DEPTH = 32
 RESTORE = "Restore the file, or download the model again."
+SCRATCH_PREFIX = ".qkconvert-scratch-"
 
 
 def read_json(path: Path, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
@@ -52,10 +55,17 @@ def flush(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path whose file takes the place of `path` once it is whole."""
-    scratch = path.with_name(path.name + ".tmp")
-    yield scratch
-    flush(scratch)
-    scratch.replace(path)
+    # A folder also catches the writer's own scratch files. Its name is fixed, so a rerun clears what a kill left.
+    folder = path.with_name(f"{SCRATCH_PREFIX}{zlib.crc32(os.fsencode(path.name)):08x}")
+    folder.mkdir(exist_ok=True)
+    scratch = folder / path.name
+    try:
+        scratch.unlink(missing_ok=True)
+        yield scratch
+        flush(scratch)
+        scratch.replace(path)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

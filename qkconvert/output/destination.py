@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import InputError, first_line
-from ..results.record import RECORD_FILE
+from ..errors import InputError, MachineError, first_line
+from .manifest import foreign_entries, own_record, seal
+
+__all__ = ["LOCK_FILE", "STAGE_ENTRIES", "check_free", "check_out", "check_page", "partial_folder", "seal"]
 
 LOCK_FILE = "qkconvert.lock"
+STAGE_ENTRIES = {LOCK_FILE, "job", "files", "state", "shard", "replaced"}  # all that a run puts in OUT.partial
+_NAMES_SHOWN = 5
 
 
 def partial_folder(out: Path) -> Path:
@@ -55,26 +59,60 @@ def _check_apart(out: Path, inputs: list[Path]) -> None:
             if _holds(written, source) or _holds(source, written):
                 cause = f"--out {out} is, holds or lies inside the input {source}."
                 raise InputError(cause, "Choose a folder elsewhere; inputs are never written to.")
+            for link in _links(source) if written.exists() else ():
+                if _holds(written, Path(os.path.realpath(link))):
+                    raise InputError(f"The input {link} is a link into {written}.", "Change --out.")
+
+
+def _links(folder: Path, follow: bool = True) -> Iterator[Path]:
+    """The symbolic links under a folder, and those directly in the folders that they name."""
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            if os.path.islink(path):  # noqa: PTH114 - Path.is_symlink raises in a folder that can't be searched
+                yield path
+                yield from _links(path, follow=False) if follow else ()
+        if not follow:
+            return
 
 
 def _holds(outer: Path, inner: Path) -> bool:
     """By identity rather than by name, which also sees through bind mounts and letter case."""
-    return outer.exists() and any(path.exists() and path.samefile(outer) for path in (inner, *inner.parents))
+    paths = filter(os.path.exists, (inner, *inner.parents))
+    return outer.exists() and any(path.samefile(outer) for path in paths)
 
 
 def check_free(out: Path, overwrite: bool) -> None:
-    partial = partial_folder(out)
-    if partial.exists() and not _is_empty_folder(partial) and not (partial / LOCK_FILE).exists():
-        raise InputError(f"{partial} is in the way, and qkconvert didn't write it.", "Move it, or change --out.")
+    """Refuse if replacing `out` would lose anything. It raises MachineError, so that a finished run keeps its work."""
+    _check_stage(partial_folder(out))
     if os.path.ismount(out):
-        raise InputError(f"{out} is a mount point, which can't be replaced.", "Give --out a folder inside it.")
-    if not out.exists() or _is_empty_folder(out):
+        raise MachineError(f"{out} is a mount point, which can't be replaced.", "Give --out a folder inside it.")
+    if not os.path.lexists(out) or _is_empty_folder(out):
         return
-    if not (out / RECORD_FILE).is_file():
-        raise InputError(f"{out} exists, and qkconvert didn't write it.", "Remove it yourself, or change --out.")
+    if out.is_symlink() or (record := own_record(out)) is None:
+        cause = f"{out} exists, and qkconvert didn't write it, or its qkconvert.json was changed."
+        raise MachineError(cause, "Move or remove it yourself, or change --out.")
+    if foreign := foreign_entries(out, record, quick=not overwrite):
+        cause = f"{out} holds what was added or changed after qkconvert wrote it: {_some(foreign)}."
+        raise MachineError(cause, "Move that elsewhere and run again with --overwrite, or change --out.")
     if not overwrite:
-        raise InputError(f"{out} already holds a converted model.", "Pass --overwrite to replace it, or change --out.")
+        cause = f"{out} already holds a converted model."
+        raise MachineError(cause, "Pass --overwrite to replace it, or change --out.")
+
+
+def _check_stage(partial: Path) -> None:
+    if not os.path.lexists(partial) or _is_empty_folder(partial):
+        return
+    if partial.is_symlink() or not (partial / LOCK_FILE).exists():
+        raise MachineError(f"{partial} is in the way, and qkconvert didn't write it.", "Move it, or change --out.")
+    if foreign := sorted(path.name for path in partial.iterdir() if path.name not in STAGE_ENTRIES):
+        cause = f"{partial} holds what qkconvert didn't write: {_some(foreign)}."
+        raise MachineError(cause, "Move that elsewhere and run again, or change --out.")
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
+    return path.is_dir() and not path.is_symlink() and not any(path.iterdir())

@@ -1,0 +1,102 @@
+"""Tell the files that we wrote in an output from those that its owner has added or changed."""
+
+import functools
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..errors import InputError
+from ..files import SCRATCH_PREFIX, read_json, write_json
+from ..results.record import RECORD_FILE
+
+_MANIFEST = "files"  # the record's key for the SHA-256 of every file
+_QUICK_BYTES = 64 * 2**20
+# All that a release without a manifest wrote, but for the shards and the adapter.
+_EARLY_NAMES = re.compile(
+    r"README\.md|(qkconvert|config|generation_config|model\.safetensors\.index)\.json|modeling_qknorm\.py"
+    r"|tokenizer(_config\.json|\.json|\.model(\.v\d+)?)|vocab\.json|merges\.txt|(special_tokens_map|added_tokens)\.json"
+    r"|chat_template\.(jinja|json)|additional_chat_templates(/[^/]+\.jinja)?|[^/]+\.tiktoken|tokenization[^/]*\.py"
+    r"|(?i:(licen[cs]e|use_policy|notice)(\.txt|\.md)?)"
+)
+_EARLY_ADAPTER = ("adapter", "adapter/adapter_config.json", "adapter/adapter_model.safetensors")
+_EARLY_SLACK_S = 2  # such a release wrote only config.json after the record
+
+
+def seal(folder: Path) -> None:
+    """List a finished output's files in its record. Nothing may be written to it afterwards."""
+    for leftover in list(folder.rglob(f"{SCRATCH_PREFIX}*")):
+        shutil.rmtree(leftover)
+    if not (folder / RECORD_FILE).exists():
+        return
+    record = read_json(folder / RECORD_FILE)
+    files = {path.relative_to(folder).as_posix(): _digest(path) for path in folder.rglob("*") if path.is_file()}
+    files[RECORD_FILE] = _record_digest(record)
+    write_json(folder / RECORD_FILE, record | {_MANIFEST: dict(sorted(files.items()))})
+
+
+def own_record(folder: Path) -> dict[str, Any] | None:
+    """The folder's record, if it is as we wrote it."""
+    try:
+        record = read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).is_file() else {}
+    except InputError:
+        return None
+    if _MANIFEST not in record:
+        return record if "qkconvert_version" in record and isinstance(record.get("layers"), list) else None
+    files = record[_MANIFEST]
+    return record if isinstance(files, dict) and files.get(RECORD_FILE) == _record_digest(record) else None
+
+
+def foreign_entries(folder: Path, record: dict[str, Any], quick: bool = False) -> list[str]:
+    """What we didn't write, or has changed since. A quick look takes the contents of large files on trust."""
+    is_ours = functools.partial(_is_listed, quick=quick) if _MANIFEST in record else _is_early
+
+    def search(parent: Path) -> Iterator[str]:
+        for path in sorted(parent.iterdir()):
+            name = path.relative_to(folder).as_posix()
+            if path.is_symlink() or not is_ours(folder, name, record):
+                yield name + "/" * path.is_dir()
+            elif path.is_dir():
+                yield from search(path)
+
+    return list(search(folder))
+
+
+def _is_listed(folder: Path, name: str, record: dict[str, Any], quick: bool) -> bool:
+    path, files = folder / name, record[_MANIFEST]
+    if path.is_dir():
+        return any(PurePosixPath(name) in PurePosixPath(file).parents for file in files)
+    if name not in files or not path.is_file():
+        return False
+    return name == RECORD_FILE or (quick and path.stat().st_size > _QUICK_BYTES) or _digest(path) == files[name]
+
+
+def _is_early(folder: Path, name: str, record: dict[str, Any]) -> bool:
+    """Without a manifest, names and times are all that there is to go by."""
+    shard = re.fullmatch(r"model-\d{5}-of-(\d{5})\.safetensors", name)
+    is_shard = shard is not None and int(shard[1]) - len(record["layers"]) in (1, 2)
+    if not (is_shard or _EARLY_NAMES.fullmatch(name) or (record.get("healing") and name in _EARLY_ADAPTER)):
+        return False
+    path = folder / name
+    return path.is_dir() or path.stat().st_mtime <= (folder / RECORD_FILE).stat().st_mtime + _EARLY_SLACK_S
+
+
+def _record_digest(record: dict[str, Any]) -> str:
+    """Of everything but the manifest, which can't hold its own digest."""
+    content = {key: value for key, value in record.items() if key != _MANIFEST}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _digest(path: Path) -> str:
+    status = path.stat()
+    return _read_digest(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_digest(path: Path, version: tuple[int, ...]) -> str:
+    """A run checks its destination several times, and reads each version of a file once."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
