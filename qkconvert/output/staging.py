@@ -14,7 +14,7 @@ import filelock
 from .. import __version__
 from ..errors import InputError, MachineError, machine_failures
 from ..files import flush
-from .destination import LOCK_FILE, check_free, partial_folder
+from .destination import LOCK_FILE, check_free, partial_folder, seal
 
 _JOB, _REPLACED = "job", "replaced"
 
@@ -53,6 +53,8 @@ def staged(out: Path, job: list[Any], overwrite: bool) -> Iterator[Stage]:
             if not isinstance(error, MachineError):
                 _remove(stage)  # the same input would only fail again
             raise
+        seal(stage.files)
+        check_free(out, overwrite)  # and again: the user may have saved something there meanwhile
         _publish(stage, out)
 
 
