@@ -1,4 +1,4 @@
-"""Hub models, against a mock on this machine."""
+"""Where a model's files are: in a folder, or on the hub, which is a mock on this machine."""
 
 import hashlib
 import json
@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tiny
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download
 
 import qkconvert
+from qkconvert.checkpoint import location
 
 REPO, COMMIT = "meta-llama/Meta-Llama-3-8B", "c0ffee" * 6 + "abcd"
 
@@ -21,6 +22,11 @@ class Hub(BaseHTTPRequestHandler):
         is_api = path.startswith("/api/")
         if mock.failure and not (is_api and mock.failure[1] == "GatedRepo"):  # a gated repository can still be listed
             return self.reply(mock.failure[0], b"{}", {"X-Error-Code": mock.failure[1]})
+        if "/tree/" in path:
+            if mock.listing_failures:
+                return self.reply(mock.listing_failures.pop(), b"{}")
+            files = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in mock.files.items()]
+            return self.reply(200, json.dumps(files).encode())
         if is_api:
             files = [{"rfilename": name, "size": len(content)} for name, content in mock.files.items()]
             return self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": files}).encode())
@@ -54,6 +60,8 @@ def hub(source_of, tmp_path_factory, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = tiny.contents(source_of()) | {"consolidated.safetensors": b"x", "original/model.safetensors": b"x"}
     server.failure, server.cut, server.downloaded = None, None, set()
+    server.listing_failures = []
+    server.files |= {"LICENSE": b"Be kind.", "README.md": b"A model."}
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
@@ -124,3 +132,71 @@ def test_a_folder_wins_over_a_repository_of_that_name(hub, source, tmp_path, out
     monkeypatch.chdir(tmp_path.parent)
     assert tiny.convert(f"{tmp_path.name}/source", out).source.name == str(source)
     assert not hub.downloaded
+
+
+def cache_as_from_pretrained_does(*more):
+    for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json", *more):
+        hf_hub_download(REPO, name)
+    return hf_hub_download(REPO, "config.json").removesuffix("/config.json")
+
+
+@pytest.mark.parametrize(("status", "message"), [(429, "rate-limiting"), (503, "Check the connection")])
+def test_a_listing_is_retried_and_the_cache_never_stands_in_for_it(hub, out, refused, status, message):
+    cache_as_from_pretrained_does("README.md")
+    hub.listing_failures = [status] * 99
+    assert message in refused(REPO, "--out", out)
+    hub.listing_failures = [status] * 2
+    tiny.convert(REPO, out)
+    assert all((out / name).read_bytes() == hub.files[name] for name in ("LICENSE", "chat_template.jinja"))
+
+
+def test_offline_a_cache_filled_by_from_pretrained_is_used_only_by_its_path(hub, out, refused, monkeypatch):
+    snapshot = cache_as_from_pretrained_does()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert f"pass the folder {snapshot}" in refused(REPO, "--out", out)
+    assert tiny.convert(snapshot, out).passed
+
+
+def test_offline_a_file_that_is_listed_but_not_cached_stops_the_run(hub, out, cli, monkeypatch):
+    cache_as_from_pretrained_does("README.md", "generation_config.json")
+    qkconvert.convert(REPO, out, dry_run=True)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(qkconvert.InputError, match="not wholly cached"):
+            tiny.convert(REPO, out)
+    tiny.convert(REPO, out)
+    assert (out / "LICENSE").exists()
+
+
+def test_offline_a_download_by_an_older_client_works_with_a_warning(hub, capsys, monkeypatch):
+    cache_as_from_pretrained_does(*hub.files)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert location.locate(REPO).sizes.keys() == hub.files.keys()
+    assert "may lack files" in capsys.readouterr().err
+
+
+def test_a_repository_that_holds_only_a_tokenizer(hub, monkeypatch):
+    hub.files = {"tokenizer.json": hub.files["tokenizer.json"]}
+    assert location.locate(REPO).fetch("tokenizer.json").read_bytes() == hub.files["tokenizer.json"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert list(location.locate(REPO).sizes) == ["tokenizer.json"]
+
+
+@pytest.mark.parametrize("status", [403, 404, 429, 503])
+def test_a_mistyped_path_is_named_whatever_the_hub_says(hub, tmp_path, out, refused, monkeypatch, status):
+    (tmp_path / "models" / "llama").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    hub.failure = (status, "")
+    message = refused("models/lama", "--out", out)
+    assert f"no folder models/lama in {tmp_path}. Did you mean 'models/llama'?" in message
+
+
+def test_a_folder_is_listed_two_levels_down_but_for_what_is_large_hidden_or_broken(tmp_path, monkeypatch):
+    listed = {"config.json", "1_Pooling/config.json", "step-5/fsdp/0.distcp"}
+    for name in (*listed, "step-5/fsdp/deeper/x", ".git/HEAD", *(f"data/rows/{i}" for i in range(9))):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("abc")
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    (tmp_path / "lost+found").mkdir(mode=0)
+    monkeypatch.setattr(location, "_MAX_ENTRIES", 8)
+    assert location.locate(tmp_path).sizes == dict.fromkeys(listed, 3)

@@ -1,18 +1,23 @@
 """Where a model's files are: a folder, or a hub repository that is fetched one file at a time."""
 
 import errno
+import itertools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from ..errors import InputError, MachineError, did_you_mean, first_line
 from ..families.aliases import ALIASES
+from ..progress import warn
+
+_DEPTH = 2  # levels of subfolders that are listed
+_MAX_ENTRIES = 20_000  # a subfolder with more holds data or logs, not a part of the model
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,15 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     if not is_repo_id(repo) or "/" not in repo:
         remedy = "Pass a model's folder, a hub id such as owner/name, or an alias such as llama-3-8b."
         raise InputError(f"There is no folder, hub id or alias '{name}'.", did_you_mean(name, ALIASES) + remedy)
-    return _locate_on_hub(repo, revision)
+    try:
+        return _locate_on_hub(repo, revision)
+    except InputError as error:
+        if repo != name or isinstance(error.__cause__, hub_errors.GatedRepoError | hub_errors.RevisionNotFoundError):
+            raise
+        # Whatever the hub or a proxy said, the name may be a mistyped path.
+        nearby = [f"{path.parent}/{entry.name}" for entry in _entries(path.parent)]
+        cause = f"There is no folder {name} in {Path.cwd()}. {did_you_mean(name, nearby)}"
+        raise MachineError(f"{cause}As a hub id, it failed too:", str(error)) from error
 
 
 def is_repo_id(name: str) -> bool:
@@ -65,33 +78,73 @@ def is_repo_id(name: str) -> bool:
 
 def _list_folder(folder: Path) -> dict[str, int]:
     try:
-        files = [file for entry in folder.iterdir() for file in _entry_and_children(entry) if file.is_file()]
-        return {file.relative_to(folder).as_posix(): file.stat().st_size for file in sorted(files)}
+        paths = list(folder.iterdir())
     except OSError as error:
         raise InputError(f"Can't list {folder}: {first_line(error)}.", "Check its permissions.") from error
+    for subfolder in list(filter(_is_searched, paths)):
+        below = list(itertools.islice(_descendants(subfolder, _DEPTH), _MAX_ENTRIES + 1))
+        paths += below if len(below) <= _MAX_ENTRIES else []
+    sizes = {}
+    for path in sorted(paths):
+        with suppress(OSError):  # unreadable, or just deleted by a trainer
+            if path.is_file():
+                sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+    return sizes
 
 
-def _entry_and_children(entry: Path) -> list[Path]:
-    return list(entry.glob("*")) if entry.is_dir() else [entry]
+def _descendants(folder: Path, depth: int) -> Iterator[Path]:
+    for path in _entries(folder):
+        yield path
+        if depth > 1 and _is_searched(path):
+            yield from _descendants(path, depth - 1)
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """One at a time, and none if the folder can't be read."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from (folder / entry.name for entry in entries)
+
+
+def _is_searched(path: Path) -> bool:
+    return not path.name.startswith(".") and os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises if unreadable
 
 
 def _locate_on_hub(repo: str, revision: str | None) -> Location:
+    with hub_failures(repo):
+        commit = _commit(repo, revision)
+        cache = Path(hub.constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
+        snapshot = cache / "snapshots" / commit
+        sizes = _list_repository(repo, commit)
+    return Location(snapshot, _list_unvouched(repo, snapshot) if sizes is None else sizes, repo, commit)
+
+
+def _commit(repo: str, revision: str | None) -> str:
+    try:  # the client retries a download, but not a request for the commit alone
+        return Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent.name
+    except hub_errors.EntryNotFoundError:
+        return hub.resolve_revision(repo, revision=revision).resolved
+
+
+def _list_repository(repo: str, commit: str) -> dict[str, int] | None:
+    """The hub's own list of files, never the cache's contents. None if we are offline and no list was kept."""
     try:
-        with hub_failures(repo):
-            info = hub.model_info(repo, revision=revision, files_metadata=True, timeout=60)
-    except InputError:
-        cached = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-        if not isinstance(cached, str):
-            raise
-        snapshot = Path(cached).parent
-        return Location(snapshot, _list_folder(snapshot), repo, snapshot.name)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    cache = Path(hub.constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
-    if "config.json" in sizes:
-        with hub_failures(repo):  # by name rather than commit, so the cache can resolve that name offline
-            snapshot = Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent
-        return Location(snapshot, sizes, repo, snapshot.name)
-    return Location(cache / "snapshots" / str(info.sha), sizes, repo, info.sha)
+        return {file.path: file.size for file in hub.get_cached_repo_tree(repo, revision=commit)}
+    except hub_errors.CachedRepoTreeNotFoundError:
+        if hub.is_offline_mode():
+            return None
+    entries = list(hub.list_repo_tree(repo, revision=commit, recursive=True))
+    with disable_progress_bars():  # only a snapshot makes the client keep the list, for runs offline
+        hub.snapshot_download(repo, revision=commit, allow_patterns=["config.json", "tokenizer_config.json"])
+    return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+
+
+def _list_unvouched(repo: str, snapshot: Path) -> dict[str, int]:
+    """`from_pretrained` leaves out the README and the licence. Whole downloads by older clients have no list either."""
+    doubt = f"The hub is set to offline, and the cached copy of {repo} may lack files, such as its licence or template."
+    if not (snapshot / "README.md").is_file():
+        raise MachineError(doubt, f"Unset HF_HUB_OFFLINE or, to use only what is cached, pass the folder {snapshot}")
+    warn(f"{doubt} One run with the hub in reach settles that.")
+    return _list_folder(snapshot)
 
 
 @contextmanager
@@ -103,8 +156,8 @@ def hub_failures(repo: str) -> Iterator[None]:
 
 
 def _explain(error: BaseException, repo: str) -> tuple[str, str]:
-    if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__  # offline, unreachable and forbidden all arrive wrapped in this one type
+    if isinstance(error, hub_errors.LocalEntryNotFoundError | hub_errors.RevisionResolutionError) and error.__cause__:
+        error = error.__cause__  # offline, unreachable and forbidden all arrive wrapped in these types
     status = getattr(getattr(error, "response", None), "status_code", None)
     login = "log in with `hf auth login`"
     if isinstance(error, hub_errors.GatedRepoError):  # before its base class, "not found"
