@@ -1,7 +1,10 @@
 """The command line: parse, call one function, show its result. Nothing heavy is imported until a command runs."""
 
+import io
 import os
+import re
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +12,7 @@ from typer import Argument, Option
 
 import qkconvert
 
-from .errors import InputError
+from .errors import InputError, did_you_mean
 from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, Init, Style
 from .progress import say
 
@@ -143,6 +146,8 @@ def _run(verb: str, /, json: bool, **arguments: Any) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves
     from .output.terminal import show
 
+    # Resolved first, because the run may replace the working directory.
+    out = Path(os.path.realpath(os.path.expanduser(arguments.get("out") or "")))  # noqa: PTH111 - never raises
     try:
         result = getattr(qkconvert, verb)(**{name: value for name, value in arguments.items() if value is not None})
     except InputError as error:
@@ -153,7 +158,7 @@ def _run(verb: str, /, json: bool, **arguments: Any) -> None:
         raise typer.Exit(INTERRUPTED) from None
     if result is None:  # not the main process
         return
-    show(result, as_json=json)
+    show(result, as_json=json, out=out)
     if not getattr(result, "passed", True):
         for failure in result.failures():
             say(f"Failed: {failure}", style="red")
@@ -164,6 +169,22 @@ def _run(verb: str, /, json: bool, **arguments: Any) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # its encoding may lack a character of a name or a token
     if arguments and arguments[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+        _refuse_stray_word(arguments[0])
         arguments = ["convert", *arguments]
     app(arguments, prog_name="qkconvert")
+
+
+def _refuse_stray_word(word: str) -> None:
+    """A first word that names no model is as likely a mistyped command, so don't ask for `convert`'s flags."""
+    from .families.aliases import ALIASES
+
+    if not re.fullmatch(r"\w[\w.-]*", word) or os.path.lexists(word) or word.lower() in ALIASES:
+        return
+    cause = f"There is no folder, hub id or alias '{word}', and no such command."
+    remedy = f"Start with a model's folder, a hub id such as owner/name, or one of {', '.join(_COMMANDS)}."
+    say(f"Error: {cause} {did_you_mean(word, [*_COMMANDS, *ALIASES])}{remedy}", style="red")
+    sys.exit(BAD_INPUT)

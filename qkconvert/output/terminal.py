@@ -1,22 +1,25 @@
 """Print a result to stdout."""
 
 import json
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..files import read_json
 from ..progress import printable
 from ..results.inspection import Inspection
 from ..results.plan import Plan
-from ..results.record import Report
+from ..results.record import RECORD_FILE, Report
 from ..results.verification import Verification
 from .tables import Rows, fidelity_rows, plan_rows
 
 
-def show(result: Plan | Report | Verification | Inspection, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result.model_dump(mode="json"), indent=2))
+def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: Path | None = None) -> None:
+    if as_json:  # a report is printed as it was saved, with its list of files
+        saved = read_json(out / RECORD_FILE) if out and isinstance(result, Report) else None
+        print(json.dumps(saved or result.model_dump(mode="json"), indent=2))
         return
     table = Table(
         Column(style="bold", no_wrap=True), Column(overflow="fold"), show_header=False, box=None, pad_edge=False
