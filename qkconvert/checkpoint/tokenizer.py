@@ -1,28 +1,22 @@
-"""Carry a tokenizer over unchanged, although the model type that helps to choose its class changes."""
+"""Find and load a model's tokenizer, and tell whether two tokenizers agree."""
 
 import re
-import shutil
-from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, first_line
-from ..files import RESTORE, read_json, write_json
+from ..files import RESTORE
 from .location import Location
+from .tokenizer_probes import first_difference
+from .tokenizer_readings import SETTINGS_FILE, Readings
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _FILES = re.compile(
     r"tokenizer(_config\.json|\.json|\.model.*)|vocab\.json|merges\.txt|(special_tokens_map|added_tokens)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|[^/]+\.tiktoken"
 )
-_PROBES = (
-    " leading space",
-    "two spaces  1234567 and 3.14",
-    "数字、かな、한글 café 🙂",
-    "def f():\n\treturn 'I'M'\n\n\n",
-)
-_CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": " Hi, 42."}]
+_ANOTHER = "Pass --tokenizer MODEL, naming a folder or hub id that has the model's tokenizer.json."
 
 
 def tokenizer_files(location: Location, trust_remote_code: bool) -> list[str]:
@@ -33,69 +27,54 @@ def tokenizer_files(location: Location, trust_remote_code: bool) -> list[str]:
 
 
 def load_tokenizer(location: Location, config: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """The tokenizer to run the model with. `Readings.of` the result gives the other ways to read its files."""
+    _fetch(location, trust_remote_code)
+    try:
+        tokenizer = Readings.load(location.folder, config, trust_remote_code).chosen()
+    except RecursionError:  # the id of an empty token is the unknown token's, even if that is the empty one
+        raise _empty_tokens(location) from None
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        if "trust_remote_code" in str(error):
+            cause = f"The tokenizer of {location.name} needs its own code."
+            raise InputError(cause, "Read that code, then pass --trust-remote-code.") from error
+        remedy = "Install that package, or pass --tokenizer MODEL." if isinstance(error, ImportError) else RESTORE
+        raise InputError(f"The tokenizer of {location.name} doesn't load: {first_line(error)}.", remedy) from error
+    if tokenizer.unk_token is not None and "" in (tokenizer.bos_token, tokenizer.eos_token, tokenizer.unk_token):
+        raise _empty_tokens(location)
+    return tokenizer
+
+
+def _fetch(location: Location, trust_remote_code: bool) -> None:
     files = tokenizer_files(location, trust_remote_code)
     if not any(file in _VOCABULARIES or file.endswith(".tiktoken") for file in files):
         cause = f"{location.name} has no tokenizer."
         if "tekken.json" in location.sizes:
             cause = f"{location.name} has only tekken.json for a tokenizer, and converting that can shift its ids."
-        raise InputError(cause, "Add the model's tokenizer.json and tokenizer_config.json.")
+        raise InputError(cause, _ANOTHER)
     for file in files:
         location.fetch(file)
-    try:
-        return _load(location.folder, config, trust_remote_code)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        if "trust_remote_code" in str(error):
-            cause = f"The tokenizer of {location.name} needs its own code."
-            raise InputError(cause, "Read that code, then pass --trust-remote-code.") from error
-        raise InputError(f"The tokenizer of {location.name} doesn't load: {first_line(error)}.", RESTORE) from error
 
 
-def _load(folder: Path, config: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(
-        folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
+def _empty_tokens(location: Location) -> InputError:
+    return InputError(
+        f"The tokenizer of {location.name} has an empty bos_token, eos_token or unk_token.",
+        f"Fill those in, in {SETTINGS_FILE} and any special_tokens_map.json (Llama's are <s>, </s> and <unk>), "
+        "or pass --tokenizer MODEL.",
     )
-
-
-def copy_tokenizer(
-    location: Location, tokenizer: PreTrainedTokenizerBase, folder: Path, config: Any, trust_remote_code: bool
-) -> None:
-    """Copy the files, pin the class, and prove that a model with this config will get the same ids."""
-    for file in tokenizer_files(location, trust_remote_code):
-        (folder / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(location.fetch(file), folder / file)
-    path = folder / "tokenizer_config.json"
-    settings = read_json(path) if path.exists() else {}
-    pinned = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")  # 4.x knows only this
-    if str(settings.get("tokenizer_class")).removesuffix("Fast") != pinned.removesuffix("Fast"):
-        write_json(path, settings | {"tokenizer_class": pinned})
-    if difference := tokenizer_difference(tokenizer, _load(folder, config, trust_remote_code)):
-        raise InputError(
-            f"Under the new model type, the tokenizer of {location.name} would differ in {difference}.",
-            "Load it with AutoTokenizer, save it into the source folder with save_pretrained, and convert again.",
-        )
 
 
 def tokenizer_difference(
     one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase, ids_only: bool = False
 ) -> str | None:
-    """The first thing that two tokenizers do differently."""
-    mine, theirs = _behaviour(one), _behaviour(other)
-    aspects = ("its vocabulary", "its ids") if ids_only else mine
-    return next((aspect for aspect in aspects if mine[aspect] != theirs[aspect]), None)
-
-
-def _behaviour(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    special = tokenizer.eos_token or ""
-    encoded = [tokenizer(text).input_ids for text in (*_PROBES, f"{special}after{special} special")]
-    try:
-        chat = tokenizer.apply_chat_template(_CHAT, return_dict=False) if tokenizer.chat_template else None
-    except Exception:  # a template may raise anything, and is compared as text too
-        chat = None
-    return {
-        "its vocabulary": tokenizer.get_vocab(),
-        "its special tokens": (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id),
-        "its ids": encoded,
-        "its decoding": [tokenizer.decode(ids) for ids in encoded],
-        "its chat template": (tokenizer.chat_template, chat),
-        "its padding side": tokenizer.padding_side,
-    }
+    """The first thing that `other` does differently. Unless `ids_only`, also as its users will load it."""
+    source, output = Readings.of(one), Readings.of(other)
+    difference = first_difference(source.defined, output.defined, ids_only)
+    if difference or ids_only:
+        return difference
+    difference = first_difference(one, output.in_5)
+    if difference and (one is source.defined or first_difference(source.defined, output.in_5)):
+        return difference
+    # Where 4 and 5 pad the source on different sides, files can't always say both, and 4's side stands.
+    side = source.padding_side_in_4
+    pads_alike = output.padding_side_in_4 == side and output.in_5.padding_side in (side, source.in_5.padding_side)
+    return None if pads_alike else "its padding side"
