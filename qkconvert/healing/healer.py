@@ -9,12 +9,12 @@ import torch
 from accelerate import Accelerator
 
 from ..checkpoint.folder import Checkpoint
-from ..checkpoint.tokenizer import copy_tokenizer
 from ..engine.comparison import compare
 from ..engine.decoder import Decoder
 from ..options import Recipe, TextOptions
 from ..output.card import write_card
 from ..output.staging import Stage
+from ..output.tokenizer import copy_tokenizer
 from ..output.writer import ModelWriter
 from ..progress import warn
 from ..results.record import Checked, Healing, Report, write_record

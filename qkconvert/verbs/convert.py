@@ -10,7 +10,6 @@ import torch
 
 from ..checkpoint.config import converted_fields, resolve
 from ..checkpoint.folder import Checkpoint, open_checkpoint
-from ..checkpoint.tokenizer import copy_tokenizer
 from ..devices import choose_device
 from ..engine.conversion import Conversion, ballast_fields
 from ..engine.decoder import Decoder
@@ -23,6 +22,7 @@ from ..output.card import write_card
 from ..output.destination import check_out
 from ..output.preflight import layer_memory, make_plan, source_warnings, stream_bytes, weight_bytes
 from ..output.staging import Stage, staged
+from ..output.tokenizer import copy_tokenizer
 from ..output.writer import ModelWriter
 from ..progress import say, warn
 from ..results.plan import Plan
