@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from .verbs.inspect import inspect
     from .verbs.patch import patch
     from .verbs.verify import verify
+    from .watch.callback import LogitWatch
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Inspection",
+    "LogitWatch",
     "Plan",
     "Report",
     "Verification",
@@ -35,6 +37,7 @@ __all__ = [
 
 _HOMES = {
     "Inspection": "results.inspection",
+    "LogitWatch": "watch.callback",
     "Plan": "results.plan",
     "Report": "results.record",
     "Verification": "results.verification",

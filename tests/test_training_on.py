@@ -50,3 +50,14 @@ def test_trainer_keeps_gains_and_temperatures_out_of_weight_decay(converted_of, 
         model, transformers.TrainingArguments(tmp_path, **ARGUMENTS)
     ).get_decay_parameter_names(model)
     assert {name.split(".")[-2] for name in decayed if "self_attn" in name} == {"q_proj", "k_proj", "v_proj", "o_proj"}
+
+
+def test_a_gradient_hook_keeps_a_qwen2s_output_bias_at_zero(converted_of, tmp_path):
+    model = tiny.load(converted_of("qwen2"))
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.bias.register_hook(torch.zeros_like)
+    arguments = transformers.TrainingArguments(tmp_path, **ARGUMENTS | {"max_steps": 2})
+    transformers.Trainer(
+        model, arguments, train_dataset=[{"input_ids": ids, "labels": ids} for ids in tiny.IDS]
+    ).train()
+    assert not any(layer.self_attn.o_proj.bias.any() for layer in model.model.layers)
