@@ -9,11 +9,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import qkconvert
+from qkconvert.watch.masks import visibility
 
 COMMAND = "qkconvert CHECKPOINT --out DIR --max-logit auto"
 LONG = torch.randint(2, 250, (1, 200), generator=torch.Generator().manual_seed(0))  # more than one chunk
@@ -173,6 +175,16 @@ def test_padding_packing_and_windows(monkeypatch, kernel, batch):
     monkeypatch.setattr(ALL_ATTENTION_FUNCTIONS, "_local_mapping", {"flash_attention_2": flash_stand_in})
     model.config._attn_implementation = kernel
     assert_true(model, batch, DOCUMENTS, reference)
+
+
+def test_flex_masks_and_flash_windows_of_two_sides():
+    """Both kernels need an accelerator or a slow build, so only their masks are tried."""
+    attention, q = tiny.model().model.layers[0].self_attn, torch.zeros(1, 4, 9, 16)
+    attention.config._attn_implementation = "flash_attention_2"
+    flex = create_block_mask(lambda row, head, query, key: (key <= query) & (query - key < 3), 1, 1, 9, 9, "cpu")
+    for mask, options in ((flex, {}), (None, {"sliding_window": (2, 0)})):
+        rows = visibility(attention, q, q, mask, options)(slice(4, 8))
+        assert torch.equal(rows[0, 0], torch.ones(9, 9, dtype=torch.bool).tril().triu(-2)[4:8])
 
 
 def test_long_sequences_are_taken_in_chunks():

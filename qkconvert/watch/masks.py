@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 Visible = Callable[[slice], Tensor]  # for some of the queries: [B or 1, heads or 1, queries, K]
@@ -12,7 +12,7 @@ Visible = Callable[[slice], Tensor]  # for some of the queries: [B or 1, heads o
 _HIDDEN = -1e4  # the mildest value that is used to hide a key in an additive mask
 
 
-def visibility(attention: nn.Module, q: Tensor, k: Tensor, mask: Any, options: Mapping[str, Any]) -> Visible:
+def visibility(attention: Any, q: Tensor, k: Tensor, mask: Any, options: Mapping[str, Any]) -> Visible:
     """From the arguments of one call to an attention function. Only the rows that are asked for are ever built."""
     if isinstance(mask, BlockMask):
         return lambda rows: _flex_rows(mask, rows, q, k)
@@ -20,7 +20,7 @@ def visibility(attention: nn.Module, q: Tensor, k: Tensor, mask: Any, options: M
         return lambda rows: _as_boolean(mask[:, :, rows, : k.shape[2]])
 
     # SDPA goes without a mask only for plain attention. Flash attention always does, and reads the options instead.
-    is_flash = "flash" in getattr(attention.config, "_attn_implementation", "")
+    is_flash = "flash" in str(attention.config._attn_implementation)
     is_causal = getattr(attention, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     keys_K = torch.arange(k.shape[2], device=k.device)
     back, ahead = _reach(options.get("sliding_window") if is_flash else None, len(keys_K))
