@@ -1,26 +1,33 @@
+import io
 import random
 
 import pytest
 
 from qkconvert.errors import InputError
-from qkconvert.text.reading.encoding import CHUNK_BYTES, decode
+from qkconvert.text.reading import decoding, read_rows
 
+CHUNK_BYTES = 2**16
 WESTERN = "Déjà vu, «\xa0été\xa0» – “Grüße” für 3 €. Päättää, ação, þúðí…\nsecond line\n"
 CHINESE = "今天天气很好，我们一起去公园散步。\n他说：“上山吧。”\n"
 RUSSIAN = "Сегодня хорошая погода, и мы идём гулять.\n"
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 
 
+def decode(raw, name):
+    return "".join(decoding.decode(io.BytesIO(raw), name))
+
+
 @pytest.mark.parametrize("codec", UNICODE)
-@pytest.mark.parametrize("text", [WESTERN, CHINESE, RUSSIAN, "{}"])
+@pytest.mark.parametrize("text", [WESTERN, CHINESE, RUSSIAN, "rank: 4", "BMW’s new car"])
 def test_unicode_is_read_with_or_without_a_mark(text, codec):
     assert decode(text.encode(codec), "f") == text
 
 
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])
-def test_line_endings_are_normalised_across_chunks(ending):
+def test_line_endings_are_normalised_across_chunks(ending, tmp_path):
     text = "a" * (CHUNK_BYTES - 1) + "\nb\n"
-    assert decode(text.replace("\n", ending).encode(), "f") == text
+    (tmp_path / "a.txt").write_bytes(text.replace("\n", ending).encode())
+    assert "".join(read_rows(str(tmp_path / "a.txt"))) == text
 
 
 @pytest.mark.parametrize("codec", ["cp1252", "utf-8"])
@@ -63,4 +70,5 @@ def test_binary_is_refused(raw):
 
 
 def test_a_stray_zero_byte_does_not_make_text_utf16():
-    assert decode(b"hello\0 world", "f") == "hello\0 world"
+    text = "A line with a zero byte\0 in it.\n" + "a" * 2 * CHUNK_BYTES + "é"
+    assert decode(text.encode(), "f") == text

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import io
 import json
@@ -7,8 +8,7 @@ import zipfile
 import pytest
 
 from qkconvert.errors import InputError
-from qkconvert.text.reading import encoding, json_cursor, json_file, limits, read_rows
-from qkconvert.text.reading.plain import PIECE_CHARS
+from qkconvert.text.reading import decoding, read_rows
 
 TEXTS = ["Café, noir", 'He said "no"']
 A, B = (json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS)
@@ -41,12 +41,12 @@ def zipped():
     return file.getvalue()
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.JSONL", "données [1].ndjson"])
+@pytest.mark.parametrize("name", ["a.json", "données [1].JSONL"])
 @pytest.mark.parametrize(
     "content",
     [
         f"{A}\n\n{B}",
-        f"{A},\r\n\ufeff{B},\r\n",
+        f"{A}\r\n\ufeff{B}\r\n",
         f"[\n{A},\nnull, {{}},\n{B},\n]",
         f"```json\n// two rows\n[{A}, {B}]\n```",
         json.dumps(TEXTS),
@@ -55,13 +55,13 @@ def zipped():
         f'{{"text": "about this file", "data": [{A}, {B}]}}',
         f'{{"data": {{"rows": [{A}, {B}]}}}}',
         f'{A[:-1]}, "score": NaN, "documents": [{B}]}}\n{B}',
+        f'{{"documents": [{B}], {A[1:]}\n{B}',
+        f'[{A[:-1]}, "score": -Infinity, "hash": {2**70}}}, {B}]',
+        f'{{"train": [{A}], "test": [{B}]}}',
+        f'{{"data": [{A}, {B}], "text": "about this file"}}',
     ],
 )
-@pytest.mark.parametrize("tiny_chunks", [False, True])
-def test_json_layouts(read, monkeypatch, name, content, tiny_chunks):
-    if tiny_chunks:
-        monkeypatch.setattr(encoding, "CHUNK_BYTES", 3)
-        monkeypatch.setattr(json_file, "_PREVIEW_CHARS", 1)
+def test_json_layouts(read, name, content):
     assert read(name, content) == TEXTS
 
 
@@ -88,6 +88,25 @@ def test_table_layouts(read, content):
 
 def test_quotation_marks_in_an_unquoted_tsv_are_text(read):
     assert read("a.tsv", 'id\ttext\n1\t"No," he said\n2\t"Yes"\n') == ['"No," he said', '"Yes"']
+
+
+@pytest.mark.parametrize("late", [['"No', "plain", 'he said"'], ['"No," he said', "plain"], ['"Never closed', "plain"]])
+def test_a_late_stray_quote_merges_no_rows(read, late):
+    texts = ["a" * 5000] * 300 + late
+    assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+
+
+@pytest.mark.parametrize("before", [0, 300])
+@pytest.mark.parametrize("cell", ['Two\n"lines"', "def f():\n\treturn 1", "a\tb"])
+def test_a_quoted_tsv_cell_stays_whole(read, before, cell):
+    texts, file = ["a" * 5000] * before + [cell], io.StringIO()
+    csv.writer(file, delimiter="\t").writerows([("id", "text"), *enumerate(texts)])
+    assert read("a.tsv", file.getvalue()) == texts
+
+
+def test_json_strings_are_untouched_wherever_a_block_ends(read):
+    texts = [f'{i} NaN, ] // # ``` \\ \\" \ufeff {"é" * (i % 40)}' for i in range(5000)]
+    assert read("a.json", json.dumps([{"score": float("nan"), "text": text} for text in texts])) == texts
 
 
 @pytest.mark.parametrize("cell", [json.dumps(CHAT).replace('"', '""'), repr(CHAT)])
@@ -136,7 +155,7 @@ def test_text_is_cut_at_paragraph_ends(read):
     text = ("A sentence. " * 50 + "\n\n") * 200
     pieces = read("code.py", text)
     assert "".join(pieces) == text
-    assert all(len(piece) <= PIECE_CHARS and piece.endswith("\n\n") for piece in pieces)
+    assert all(len(piece) <= 8000 and piece.endswith("\n\n") for piece in pieces)
 
 
 @pytest.mark.parametrize(
@@ -149,9 +168,9 @@ def test_text_is_cut_at_paragraph_ends(read):
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.pdf", "%PDF-1.7", "is a PDF"),
         ("a.jsonl", f"{A}\n\n{{'text': 1}}\n", "line 3: this is not valid JSON"),
-        ("a.json", f"[{A},\n{B}", "line 2: .*ends too early"),
-        ("a.json", '{"text": "a",}', "comma comes before"),
-        ("a.json", "[" * 5000, "nested too deeply"),
+        ("a.json", f"[{A},\n{B}", "line 2: .*Incomplete"),
+        ("a.jsonl", f"{A}\n{B[:-4]}\n{A}\n", "line 2: .*unclosed"),
+        ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", "[1, 2]", "1 is not a row"),
         ("a.json", '{"text": {"0": "a"}}', "orient='records'"),
         ("a.json", '{"text": "a", "Text": "b"}', "two fields"),
@@ -180,9 +199,7 @@ def test_a_spreadsheet_is_refused_whatever_its_suffix(read):
     [("a.json", '["', "a"), ("a.json", '{"tags": [', '"abcdefgh",'), ("a.csv", "", "a"), ("a.csv", 'text\n"', "a\n")],
 )
 def test_an_endless_row_is_refused(read, monkeypatch, name, start, unit):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARS", 1000)
-    monkeypatch.setattr(json_cursor, "MAX_ROW_CHARS", 1000)
-    monkeypatch.setattr(json_file, "_PREVIEW_CHARS", 100)
+    monkeypatch.setattr(decoding, "MAX_ROW_CHARS", 1000)
     with pytest.raises(InputError, match="longer than 1,000 characters"):
         read(name, start + unit * 5000)
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from qkconvert.errors import InputError
-from qkconvert.text.reading import folder, read_rows
+from qkconvert.text.reading import read_rows
 
 
 class DatasetNotFoundError(FileNotFoundError):
@@ -39,7 +39,7 @@ def test_a_folder_takes_rows_from_its_data_files_in_turn():
 
 
 def test_a_file_waits_while_too_many_are_open(monkeypatch):
-    monkeypatch.setattr(folder, "MAX_OPEN_FILES", 2)
+    monkeypatch.setattr("qkconvert.text.reading.MAX_OPEN_FILES", 2)
     write({f"d/{name}.json": f'["{name}1", "{name}2"]' for name in "abc"})
     assert list(read_rows("d")) == ["a1", "b1", "a2", "b2", "c1", "c2"]
 
@@ -52,7 +52,7 @@ def test_rows_are_read_only_when_asked_for():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("", "is empty"),
+        ("", "empty name"),
         ("d", r"no data files, only others such as a\.xlsx"),
         ("trian.txt", r"no file or folder trian\.txt\. Did you mean 'train\.txt'"),
         ("d/train.jsonl", r"no file or folder d/train\.jsonl\."),
@@ -102,3 +102,13 @@ def test_each_hub_failure_has_its_message(hub, error, message):
     hub.load_dataset = fail
     with pytest.raises(InputError, match=message):
         next(read_rows("org/set"))
+
+
+def test_closing_the_rows_closes_every_file(monkeypatch):
+    write({"d/a.json": '["a1", "a2"]', "d/b.csv": "text\nb1\nb2"})
+    opened, real_open = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda *args: opened.append(real_open(*args)) or opened[-1])
+    rows = read_rows("d")
+    assert [next(rows), next(rows)] == ["a1", "b1"]
+    rows.close()
+    assert [file.closed for file in opened] == [True, True]

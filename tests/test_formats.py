@@ -48,6 +48,7 @@ def test_a_newer_format_asks_for_an_upgrade(converted_of, tmp_path, out, refused
     "content",
     [
         *(CLEAN.replace("\n", "\r\n").encode(codec) for codec in ("utf-8-sig", "utf-16", "cp1252")),
+        CLEAN.replace("\n", "\r").replace("café", "było").encode("cp1250"),
         CLEAN.upper(),
         CLEAN.replace("_", "-"),
         CLEAN.replace(": ", ":\t").replace("\n", "  \n\n"),

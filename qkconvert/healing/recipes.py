@@ -1,5 +1,6 @@
 """Find and read a healing recipe: one shipped here by name, or the user's own YAML file."""
 
+import io
 import os
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ import yaml
 from ..errors import InputError, did_you_mean, first_line
 from ..options import Recipe
 from ..results.record import refuse_newer
-from ..text.reading.encoding import decode
+from ..text.reading.decoding import decode
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the repository's recipes/ inside the package.
@@ -47,8 +48,10 @@ def _read(name: str) -> dict[str, Any]:
         raise InputError(f"Can't read the recipe {name}: {first_line(error)}.", "Check its permissions.") from error
     if len(raw) > MAX_BYTES:
         raise InputError(f"The recipe {name} is larger than the limit of {MAX_BYTES // 1024} KB.", _SHAPE)
+    # Only a comment can hold a foreign letter, so a garbled one does no harm.
+    text = re.sub(r"\r\n?", "\n", "".join(decode(io.BytesIO(raw), f"The recipe {name}", refuse_garbled=False)))
     # Editors and web pages leave tabs, no-break spaces and curly quotes, none of which a value can hold.
-    text = decode(raw, name).translate(str.maketrans("\t\xa0“”‘’", "  \"\"''"))
+    text = text.translate(str.maketrans("\t\xa0“”‘’", "  \"\"''"))
     try:
         return _parse(_without_wrapping(text), name)
     except (yaml.YAMLError, ValueError) as error:

@@ -1,6 +1,67 @@
 """Read the text that `--data` names: a file, a folder or a dataset on the Hugging Face Hub."""
 
-from .rows import Row
-from .source import read_rows
+import os
+import re
+from collections import deque
+from collections.abc import Generator, Iterator
+from itertools import chain, islice
+from pathlib import Path
 
-__all__ = ["Row", "read_rows"]
+from ...errors import InputError, did_you_mean
+from .files import READERS, file_records, format_suffix
+from .hub import dataset_records
+from .rows import Row, to_rows
+
+MAX_OPEN_FILES = 32
+_FILE_SUFFIXES = {*READERS, ".gz", ".zip", ".zst", ".tar", ".arrow", ".xlsx", ".xls", ".docx", ".pdf", ".py"}
+_HIDDEN = (".", "~$", "__MACOSX", "__pycache__")
+_NOTES = {"readme.md", "readme.txt", "license.md", "license.txt"}
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_REMEDY = "Give a file or folder with text in it, or a Hub dataset as owner/name."
+
+
+def read_rows(data: str) -> Generator[Row, None, None]:
+    """The non-blank rows of a file, folder or Hub dataset, read as they are asked for and always in the same order."""
+    try:
+        if not (first := next(rows := _open(data), None)):
+            raise InputError(f"{data} holds no text: it is empty, or all its rows are blank.", _REMEDY)
+        yield from chain([first], rows)
+    except OSError as error:
+        raise InputError(f"Can't read {error.filename or data}: {error.strerror}.", "Check its permissions.") from None
+
+
+def _open(data: str) -> Iterator[Row]:
+    path = Path(os.path.expanduser(data))  # noqa: PTH111 - Path.expanduser raises for "~draft.txt"
+    if data and path.exists():
+        return _in_turn(to_rows(file_records(file)) for file in (_data_files(path) if path.is_dir() else [path]))
+    if re.fullmatch(r"(?a)\w[\w.-]*/\w[\w.-]*(:[^:]+)?", data) and path.suffix.lower() not in _FILE_SUFFIXES:
+        return to_rows(dataset_records(data))
+    similar = did_you_mean(path.name, (sibling.name for sibling in path.parent.glob("*")))
+    raise InputError(f"There is no file or folder {data or 'with an empty name'}.", similar + _REMEDY)
+
+
+def _in_turn(waiting: Iterator[Iterator[Row]]) -> Iterator[Row]:
+    turns = deque(islice(waiting, MAX_OPEN_FILES))
+    while turns:
+        if row := next(rows := turns.popleft(), None):
+            yield row
+        turns.extend([rows] if row else islice(waiting, 1))
+
+
+def _data_files(folder: Path) -> list[Path]:
+    found = list(_walk(folder, set()))
+    others = [path.name for path in found if format_suffix(path) not in READERS]
+    data = [path for path in found if format_suffix(path) in READERS and path.name.lower() not in _NOTES]
+    if data or (found and not others):  # a README counts only where it is all there is
+        return data or found
+    cause = f"The folder {folder} has no data files" + (f", only others such as {others[0]}." if others else ".")
+    raise InputError(cause, f"Add files that end in {', '.join(READERS)} (gzipped or not), or name one file directly.")
+
+
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    visited.add(folder.resolve())  # links can form a loop
+    for path in sorted(p for p in folder.iterdir() if not (p.name.startswith(_HIDDEN) or p.name.lower() in _METADATA)):
+        if path.is_file() or not path.exists():  # a broken link to data is reported when it is read
+            yield path
+        elif path.is_dir() and path.resolve() not in visited:
+            yield from _walk(path, visited)

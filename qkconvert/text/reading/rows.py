@@ -1,83 +1,147 @@
 """Turn the records of any format into documents and chats."""
 
+import ast
+import json
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
+from numbers import Number
 from typing import Any
 
 from ...errors import InputError
-from . import columns
-from .chat import Message, is_chat, to_messages
-from .values import ShapeError, as_text, filled_fields, first_of, is_blank
 
-Row = str | list[Message]
+Row = str | list[dict[str, str]]
 Record = tuple[str, object]  # where it stands, such as "chats.csv, line 7", and what was parsed there
 
-_CHAT_IN_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
+# Where a row has several columns of a kind, the first listed wins.
+CHAT = ["messages", "conversations", "conversation", "chat", "dialogue", "dialog"]
+_TEXT = ["text", "content", "document", "body", "article", "passage", "paragraph", "sentence", "story"]
+_PROMPT = ["instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human"]
+_ANSWER = "completion response output answer solution reply chosen assistant target targets".split()  # noqa: SIM905
+_SYSTEM = ["system", "system_prompt", "system_message"]
+KNOWN = {*CHAT, *_TEXT, *_PROMPT, *_ANSWER, *_SYSTEM, "context"}
+_ROLE, _CALLS = ["role", "from", "speaker"], ["tool_calls", "function_call"]
+_CONTENT = ["content", "value", "text", "parts", "message"]
+_PART = ["text", "content"]
+_ROLES = {
+    "system": {"system", "developer"},
+    "user": {"user", "human", "prompter"},
+    "assistant": {"assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "function_call", "tool_call"},
+    "tool": {"tool", "function", "observation", "ipython", "function_response", "tool_response"},
+}
 
 
 def to_rows(records: Iterable[Record]) -> Iterator[Row]:
     for where, value in records:
+        if isinstance(value, dict) and not all(map(is_blank, value.values())):
+            columns_to_read(value, where)
         try:
-            row = _to_row(value, where)
-        except ShapeError as error:
+            if row := _to_row(value):
+                yield row
+        except (InputError, RecursionError, UnicodeDecodeError) as error:
             raise InputError(f"{where}: {error}") from None
-        except RecursionError:
-            raise InputError(f"{where}: the row is nested too deeply.", "Flatten it.") from None
-        if row:
-            yield row
 
 
-def _to_row(value: object, where: str) -> Row:
-    if is_blank(value) or isinstance(value, str):
-        return as_text(value, "text")
-    if is_chat(value):
-        return to_messages(value)
-    if not isinstance(value, dict):
-        raise ShapeError(f"{reprlib.repr(value)} is not a row.", 'Write each row as a string or as {"text": "..."}.')
-    if not columns.names_a_row(value) and not all(map(is_blank, value.values())):
-        raise columns.no_text_column(value, where)
-    return _from_fields(filled_fields(value, columns.KNOWN))
+def normalise(name: object) -> str:
+    """' System Prompt ' and 'systemPrompt' are both 'system_prompt'."""
+    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", str(name)))).lower()
 
 
-def _from_fields(fields: dict[str, Any]) -> Row:
+def names_a_row(names: Iterable[str]) -> bool:
+    """Whether these columns are enough for a row. A prompt beside unknown columns is not: one may be its answer."""
+    found = set(map(normalise, names))
+    complete = found & {*_ANSWER} or found <= KNOWN | {"id", ""}
+    return bool(found & {*CHAT, *_TEXT} or (found & {*_PROMPT} and complete))
+
+
+def columns_to_read(names: Iterable[str], where: str) -> list[str]:
+    if not names_a_row(names):
+        cause = f"{where}: no column is known to hold the text; found {str(list(names))[1:-1][:300]}."
+        raise InputError(cause, "Name it 'text' or 'messages', or name a pair 'prompt' and 'completion'.")
+    return [name for name in names if normalise(name) in KNOWN]
+
+
+def is_blank(value: object) -> bool:
+    return not value.strip() if isinstance(value, str | bytes) else value in (None, [], {}) or value != value  # NaN
+
+
+def is_message(value: object) -> bool:
+    return _has(value, _ROLE) and _has(value, _CONTENT + _CALLS)
+
+
+def _has(value: object, names: list[str]) -> bool:
+    return isinstance(value, dict) and any(normalise(key) in names for key in value)
+
+
+def _to_row(value: object) -> Row:
+    if isinstance(value, dict):
+        return _from_columns(value)
+    if not (isinstance(value, str) or is_blank(value) or _is_chat(value)):
+        raise InputError(f"{reprlib.repr(value)} is not a row.", 'Write each row as a string or as {"text": "..."}.')
+    return _messages(value) if _is_chat(value) else _text(value)
+
+
+def _from_columns(record: dict[str, Any]) -> Row:
     """A chat or a pair wins over text, which beside them is usually the same words in some model's template."""
-    chat, text = first_of(fields, columns.CHAT), first_of(fields, columns.TEXT)
-    prompt, answer = first_of(fields, columns.PROMPT), first_of(fields, columns.ANSWER)
-    if chat and _is_transcript(fields[chat]):
-        return as_text(fields[chat], chat)
-    if chat:
-        return _with_system(to_messages(fields[chat]), fields)
-    if text and not (prompt and answer):
-        return to_messages(fields[text]) if is_chat(fields[text]) else as_text(fields[text], text)
-    if prompt:
-        return _with_system(_from_pair(fields, prompt, answer), fields)
-    return as_text(fields[answer], answer) if answer else ""
+    chat, text, prompt, answer = (_take(record, names) for names in (CHAT, _TEXT, _PROMPT, _ANSWER))
+    if chat and isinstance(chat, str) and not re.match(r"\s*(\{|\[\s*[{\]\"'])", chat):  # a transcript
+        return _text(chat)
+    if not chat and (not prompt or (text and not answer)):
+        return _messages(text) if _is_chat(text) else _text(text or answer)
+    turns = _messages(chat) if chat else _turns(prompt, "user")
+    if turns and not chat and (context := _take(record, ["input", "context"])):
+        turns[-1]["content"] += "\n\n" + _text(context)
+    if not chat:
+        answered = _turns(answer, "assistant")  # preference datasets repeat the prompt in it
+        turns = answered if any(turn["role"] == "user" for turn in answered) else turns + answered
+    return _turns(_take(record, _SYSTEM), "system") + turns if turns and turns[0]["role"] != "system" else turns
 
 
-def _is_transcript(value: object) -> bool:
-    return isinstance(value, str) and not re.match(r"\s*(\{|\[\s*[{\]\"'])", value)
+def _take(record: dict[str, Any], names: list[str]) -> Any:
+    """Remove and return the value under the first of these names that is filled, or ''."""
+    keys = sorted((names.index(name), key) for key in record if (name := normalise(key)) in names)
+    filled = [(rank, key) for rank, key in keys if not is_blank(record[key])]
+    values = [record.pop(key) for rank, key in filled if rank == filled[0][0]] or [""]
+    if values[0] != values[-1]:
+        raise InputError(f"two fields are called '{names[filled[0][0]]}'.", "Rename or remove one.")
+    return str(values[0]) if isinstance(values[0], Number) else values[0]
 
 
-def _from_pair(fields: dict[str, Any], prompt: str, answer: str | None) -> list[Message]:
-    asked = _turns(fields, prompt, "user")
-    if asked and (context := first_of(fields, (name for name in columns.CONTEXT if name != prompt))):
-        asked[-1]["content"] += "\n\n" + as_text(fields[context], context)
-    answered = _turns(fields, answer, "assistant") if answer else []
-    # Preference datasets repeat the prompt at the start of the chosen chat.
-    return answered if any(message["role"] == "user" for message in answered) else asked + answered
+def _is_chat(value: object) -> bool:
+    return isinstance(value, list) and any(map(is_message, value[:1]))
 
 
-def _turns(fields: dict[str, Any], name: str, role: str) -> list[Message]:
-    value = fields[name]
-    if is_chat(value) or (isinstance(value, str) and _CHAT_IN_A_STRING.match(value)):
-        return to_messages(value)
-    content = as_text(value, name)
-    return [{"role": role, "content": content}] if content else []
+def _turns(value: Any, role: str) -> list[dict[str, str]]:
+    in_a_cell = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", value)
+    return _messages(value if in_a_cell or _is_chat(value) else [{"role": role, "content": _text(value)}])
 
 
-def _with_system(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
-    system = first_of(fields, columns.SYSTEM)
-    if system and messages and messages[0]["role"] != "system":
-        return _turns(fields, system, "system") + messages
-    return messages
+def _messages(chat: Any) -> list[dict[str, str]]:
+    """The messages that are not blank, from a list or from a cell, where pandas writes a list as Python."""
+    try:
+        if isinstance(chat, str):
+            chat = ast.literal_eval(chat.strip()) if re.match(r"[\s\[{]*'", chat) else json.loads(chat, strict=False)
+    except (ValueError, SyntaxError, TypeError, MemoryError) as error:
+        raise InputError(f"the chat is not valid JSON ({error}).", "Correct it.") from None
+    if not isinstance(chat, list) or not all(is_blank(turn) or is_message(turn) for turn in chat):
+        raise InputError(f"{reprlib.repr(chat)} is no chat.", 'Write [{"role": "user", "content": "..."}, ...].')
+    return [message for turn in chat if not is_blank(turn) and (message := _message(dict(turn)))["content"]]
+
+
+def _message(turn: dict[str, Any]) -> dict[str, str]:
+    given, content, calls = _take(turn, _ROLE), _take(turn, _CONTENT), _take(turn, _CALLS)
+    if not (role := next((role for role, names in _ROLES.items() if normalise(given) in names), None)):
+        raise InputError(f"the role {reprlib.repr(given)} is unknown.", "Use system, user, assistant or tool.")
+    if isinstance(content, dict) or not (content or isinstance(calls, str)):  # calls stand in, so turns alternate
+        content = json.dumps(content or calls, ensure_ascii=False, default=str)
+    return {"role": role, "content": _text(content or calls)}
+
+
+def _text(value: object) -> str:
+    if is_blank(value) or isinstance(value, str | bytes):
+        text = "" if is_blank(value) else value.decode() if isinstance(value, bytes) else str(value)
+        return re.sub("[\ud800-\udfff]", "\ufffd", text)  # JSON can hold half an emoji, which makes tokenizers fail
+    if isinstance(value, list) and all(isinstance(p, str | None) or _has(p, ["type", *_PART]) for p in value):
+        parts = (_take(dict(part), _PART) if isinstance(part, dict) else part for part in value)  # images have no text
+        return "\n".join(filter(None, map(_text, parts)))
+    raise InputError(f"{reprlib.repr(value)} is not text.", "Make it a string; from pandas, use orient='records'.")
