@@ -151,6 +151,50 @@ def test_row_shapes(read, record, row):
     assert read("a.json", json.dumps(record)) == [row]
 
 
+ASKED, ANSWERED = CHAT
+THOUGHT = [ASKED, {"role": "assistant", "content": "Greet back.\n\nHello"}]
+PARTS = [{"type": "thinking", "thinking": "Greet back.\n"}, {"type": "text", "text": "Hello"}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [ASKED, ANSWERED | {"reasoning_content": "Greet back."}]},
+        {"messages": [ASKED | {"thinking": None}, ANSWERED | {"thinking": "<think>\nGreet back.</think>"}]},
+        {"messages": [ASKED, {"role": "assistant", "content": PARTS}]},
+        {"messages": [ASKED, {"role": "assistant", "reasoning": "Greet back.\n\nHello"}]},
+        {"messages": CHAT, "reasoning": "Greet back."},
+        {"question": "Hi", "Reasoning": ["Greet back."], "answer": "Hello"},
+        {"prompt": "Hi", "reasoning": "Greet back.", "response": "<think>Greet back.</think>\n\nHello"},
+    ],
+)
+def test_reasoning_opens_the_answer_as_plain_text(read, record):
+    assert read("a.json", json.dumps(record)) == [THOUGHT]
+
+
+@pytest.mark.parametrize(
+    ("record", "row"),
+    [
+        ({"conversations": [ASKED], "chosen": {"from": "gpt", "value": "Hello"}, "rejected": ASKED}, CHAT),
+        ({"messages": [ASKED], "chosen": "Hello", "rejected": "No"}, CHAT),
+        ({"messages": [ASKED], "chosen": [ANSWERED]}, CHAT),
+        ({"messages": [ASKED], "chosen": CHAT}, CHAT),
+        ({"messages": [ASKED], "response": "Hello"}, CHAT),
+        ({"messages": CHAT, "chosen": "Other"}, CHAT),
+        ({"prompt": "Hi", "chosen": ANSWERED}, CHAT),
+        ({"chosen": CHAT, "rejected": [ASKED], "score": 1.5}, CHAT),
+        ({"chosen": json.dumps(CHAT), "rejected": "[]", "system": "Be brief"}, [SYSTEM, *CHAT]),
+        ({"chosen": "Human: Hi", "rejected": "Human: No"}, "Human: Hi"),
+        ({"prompt": [ASKED], "ability": "math", "reward_model": {"ground_truth": "7"}}, [ASKED]),
+        ({"prompt": "Hi", "label": "7"}, [ASKED]),
+        ({"input": [ASKED], "output": "Hello", "reasoning": "on"}, CHAT),
+    ],
+)
+def test_preference_and_reward_rows(read, record, row):
+    assert read("a.jsonl", json.dumps(record)) == [row]
+    assert read("a.parquet", parquet(**{name: [value] for name, value in record.items()})) == [row]
+
+
 def test_text_is_cut_at_paragraph_ends(read):
     text = ("A sentence. " * 50 + "\n\n") * 200
     pieces = read("code.py", text)
@@ -175,6 +219,7 @@ def test_text_is_cut_at_paragraph_ends(read):
         ("a.json", '{"text": {"0": "a"}}', "orient='records'"),
         ("a.json", '{"text": "a", "Text": "b"}', "two fields"),
         ("a.jsonl", f'{A}\n{{"prompt": "a", "antwort": "b"}}', "line 2: no column .* 'prompt', 'antwort'"),
+        ("a.json", json.dumps({"prompt": CHAT[:1], "antwort": "b", "label": 1}), "no column"),
         ("a.json", '{"messages": [{"role": "Ann", "content": "a"}]}', "role 'Ann' is unknown"),
         ("a.csv", "Title\nid,notes\n1,a\n", "line 2: no column .* 'id', 'notes'"),
         ("a.csv", "text,Text\na,b\n", "two columns"),

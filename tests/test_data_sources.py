@@ -90,8 +90,11 @@ def test_a_hub_dataset_streams_its_train_split_or_the_first(hub, splits, chosen)
         (DatasetNotFoundError("Dataset 'org/set' is a gated dataset on the Hub."), "is gated. Accept its terms"),
         (DatasetNotFoundError("Dataset 'org/set' doesn't exist on the Hub"), "no file, folder or Hub dataset"),
         (ConnectionError("Couldn't reach 'org/set' on the Hub"), "Hub can't be reached"),
-        (ValueError("Config name is missing.\nPlease pick one among the available configs: ['en', 'fr']"), "en, fr"),
-        (ValueError("BuilderConfig 'de' not found. Available: ['en']"), "en. Write org/set:CONFIG"),
+        (
+            ValueError("Config name is missing.\nPlease pick one among the available configs: ['en', 'fr']"),
+            "'en', 'fr'",
+        ),
+        (ValueError("BuilderConfig 'de' not found. Available: ['en']"), "'en'. Write org/set:CONFIG"),
         (RuntimeError("Dataset scripts are no longer supported"), "org/set: Dataset scripts"),
     ],
 )

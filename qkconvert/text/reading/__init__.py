@@ -17,6 +17,7 @@ _FILE_SUFFIXES = {*READERS, ".gz", ".zip", ".zst", ".tar", ".arrow", ".xlsx", ".
 _HIDDEN = (".", "~$", "__MACOSX", "__pycache__")
 _NOTES = {"readme.md", "readme.txt", "license.md", "license.txt"}
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_SAVED_TO_DISK = {"state.json": "*.arrow", "dataset_dict.json": "*/*.arrow"}
 _REMEDY = "Give a file or folder with text in it, or a Hub dataset as owner/name."
 
 
@@ -33,7 +34,8 @@ def read_rows(data: str) -> Generator[Row, None, None]:
 def _open(data: str) -> Iterator[Row]:
     path = Path(os.path.expanduser(data))  # noqa: PTH111 - Path.expanduser raises for "~draft.txt"
     if data and path.exists():
-        return _in_turn(to_rows(file_records(file)) for file in (_data_files(path) if path.is_dir() else [path]))
+        paths = _data_files(path) if path.is_dir() else [path]
+        return _in_turn(to_rows(dataset_records(str(p), saved=True) if p.is_dir() else file_records(p)) for p in paths)
     if re.fullmatch(r"(?a)\w[\w.-]*/\w[\w.-]*(:[^:]+)?", data) and path.suffix.lower() not in _FILE_SUFFIXES:
         return to_rows(dataset_records(data))
     similar = did_you_mean(path.name, (sibling.name for sibling in path.parent.glob("*")))
@@ -50,15 +52,18 @@ def _in_turn(waiting: Iterator[Iterator[Row]]) -> Iterator[Row]:
 
 def _data_files(folder: Path) -> list[Path]:
     found = list(_walk(folder, set()))
-    others = [path.name for path in found if format_suffix(path) not in READERS]
-    data = [path for path in found if format_suffix(path) in READERS and path.name.lower() not in _NOTES]
+    others = {path for path in found if format_suffix(path) not in READERS and not path.is_dir()}
+    data = [path for path in found if path not in others and path.name.lower() not in _NOTES]
     if data or (found and not others):  # a README counts only where it is all there is
         return data or found
-    cause = f"The folder {folder} has no data files" + (f", only others such as {others[0]}." if others else ".")
+    cause = f"The folder {folder} has no data files" + (f", only others such as {min(others).name}." if others else ".")
     raise InputError(cause, f"Add files that end in {', '.join(READERS)} (gzipped or not), or name one file directly.")
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    if any((folder / mark).is_file() and any(folder.glob(shards)) for mark, shards in _SAVED_TO_DISK.items()):
+        yield folder
+        return
     visited.add(folder.resolve())  # links can form a loop
     for path in sorted(p for p in folder.iterdir() if not (p.name.startswith(_HIDDEN) or p.name.lower() in _METADATA)):
         if path.is_file() or not path.exists():  # a broken link to data is reported when it is read

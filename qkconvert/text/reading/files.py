@@ -19,7 +19,7 @@ _PIECE = re.compile(r"(?s).{2000,7998}\n\n|.{2000,7999}\n|.{2000,7998}\. |.{2000
 _OTHER_FORMATS = {  # by how the file begins
     rb"%PDF-|\{\\rtf|\xd0\xcf\x11\xe0|PK\x03\x04": "a PDF, zip or Office file. Unpack it, or save it as .txt or .csv.",
     rb"(?s).{257}ustar[\0 ]|\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ|7z\xbc|Rar!\x1a|\x1f\x8b": "an archive. Unpack it.",
-    rb"ARROW1|\xff{4}": "an Arrow file. Export it with Dataset.to_parquet().",
+    rb"ARROW1|\xff{4}": "an Arrow file. Give the folder that save_to_disk wrote, or export it to Parquet.",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
 }
 

@@ -1,4 +1,4 @@
-"""Stream a dataset from the Hugging Face Hub."""
+"""Stream a dataset from the Hugging Face Hub, or from the folder that `save_to_disk` wrote."""
 
 import re
 from collections.abc import Iterator
@@ -9,15 +9,15 @@ from .rows import Record, columns_to_read
 _LOG_IN = "run `hf auth login` or set HF_TOKEN."
 
 
-def dataset_records(data: str) -> Iterator[Record]:
+def dataset_records(data: str, saved: bool = False) -> Iterator[Record]:
     import datasets
 
     name, _, config = data.partition(":")
     try:
-        splits = datasets.load_dataset(name, config or None, streaming=True)
-        split = splits["train" if "train" in splits else next(iter(splits))]
+        found = datasets.load_from_disk(data) if saved else datasets.load_dataset(name, config or None, streaming=True)
+        split = found.get("train", next(iter(found.values()))) if isinstance(found, dict) else found
         if split.column_names:  # leave images and audio undecoded
-            split = split.select_columns(columns_to_read(split.column_names, name))
+            split = split.select_columns(columns_to_read(split.column_names, name)).with_format(None)
         yield from ((f"{data}, row {number}", record) for number, record in enumerate(split, 1))
     except Exception as error:  # the libraries below `datasets` share no base class
         raise error if isinstance(error, InputError) else InputError(_explain(error, name)) from error
@@ -27,9 +27,8 @@ def _explain(error: Exception, name: str) -> str:
     """`datasets` tells most of these cases apart only by its wording."""
     if re.search("gated (dataset|repo)", str(error)):
         return f"The dataset {name} is gated. Accept its terms on its Hub page, then {_LOG_IN}"
-    if listed := re.search(r"(?:available configs|Available): \[(.{1,300})", str(error)):
-        configs = ", ".join(re.findall(r"'([^']+)'", listed[1]))
-        return f"The dataset {name} needs one of its configs, such as {configs}. Write {name}:CONFIG."
+    if listed := re.search(r"(?:available configs|Available): \[((?:'[^']+'(?:, )?){1,20})", str(error)):
+        return f"The dataset {name} needs one of its configs: {listed[1]}. Write {name}:CONFIG."
     if isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith("httpx"):
         return f"There is no file or folder {name}, and the Hub can't be reached. Check the network and HF_HUB_OFFLINE."
     if type(error).__name__ == "DatasetNotFoundError":

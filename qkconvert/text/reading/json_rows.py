@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, TextIO
 
-from ijson import JSONError, from_iter
-from ijson.backends import python as ijson  # the C backend rejects long integers and halves of an emoji
+import ijson.backends.python  # the C backend rejects long integers and halves of an emoji
 
 from ...errors import InputError, first_line
 from .rows import CHAT, KNOWN, Record, is_blank, is_message, names_a_row, normalise
@@ -32,7 +31,7 @@ def json_records(text: TextIO, name: str) -> Iterator[Record]:
                 yield from [(where, [value for _, value in elements])] if is_message(first) else elements
             else:
                 yield from _object_records(parser) if event == "start_map" else [(where, scalar)]
-    except (JSONError, ValueError, RecursionError) as error:
+    except (ijson.JSONError, ValueError, RecursionError) as error:
         cause = f"{parser.where}: this is not valid JSON ({first_line(error)})."
         raise InputError(cause, "Correct it there; if the file is plain text, rename it to .txt.") from None
 
@@ -41,7 +40,7 @@ class _Parser:
     def __init__(self, text: TextIO, name: str) -> None:
         self.where, self.offset = name, 0
         lines = chain([b"null "], self._lines(text, name))  # a blank row, so that an empty file is no fault
-        self.events = ijson.basic_parse(from_iter(lines), multiple_values=True, use_float=True)
+        self.events = ijson.backends.python.basic_parse(ijson.from_iter(lines), multiple_values=True, use_float=True)
 
     def _lines(self, text: TextIO, name: str) -> Iterator[bytes]:
         """ijson is fed a line at a time, as it gives no line numbers."""

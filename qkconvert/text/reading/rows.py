@@ -19,10 +19,13 @@ _TEXT = ["text", "content", "document", "body", "article", "passage", "paragraph
 _PROMPT = ["instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human"]
 _ANSWER = "completion response output answer solution reply chosen assistant target targets".split()  # noqa: SIM905
 _SYSTEM = ["system", "system_prompt", "system_message"]
-KNOWN = {*CHAT, *_TEXT, *_PROMPT, *_ANSWER, *_SYSTEM, "context"}
+_REASONING = ["reasoning_content", "reasoning", "thinking"]
+KNOWN = {*CHAT, *_TEXT, *_PROMPT, *_ANSWER, *_SYSTEM, *_REASONING, "context"}
+_REWARD = {"reward_model", "reward_spec", "ground_truth", "verification_info", "data_source"}  # so no answer is stored
+_LABELS = {"", "id", "uid", "index", "label", "task", "source", "category", "difficulty", "metadata", "extra_info"}
+_SWITCH = re.compile(r"(?i)|on|off|true|false|none|low|medium|high|[\d.]+")  # whether to reason, not the reasoning
 _ROLE, _CALLS = ["role", "from", "speaker"], ["tool_calls", "function_call"]
-_CONTENT = ["content", "value", "text", "parts", "message"]
-_PART = ["text", "content"]
+_CONTENT, _PART = ["content", "value", "text", "parts", "message"], ["text", "content", *_REASONING]
 _ROLES = {
     "system": {"system", "developer"},
     "user": {"user", "human", "prompter"},
@@ -34,7 +37,7 @@ _ROLES = {
 def to_rows(records: Iterable[Record]) -> Iterator[Row]:
     for where, value in records:
         if isinstance(value, dict) and not all(map(is_blank, value.values())):
-            columns_to_read(value, where)
+            value = {name: value[name] for name in columns_to_read(value, where)}
         try:
             if row := _to_row(value):
                 yield row
@@ -50,8 +53,8 @@ def normalise(name: object) -> str:
 def names_a_row(names: Iterable[str]) -> bool:
     """Whether these columns are enough for a row. A prompt beside unknown columns is not: one may be its answer."""
     found = set(map(normalise, names))
-    complete = found & {*_ANSWER} or found <= KNOWN | {"id", ""}
-    return bool(found & {*CHAT, *_TEXT} or (found & {*_PROMPT} and complete))
+    complete = found & {*_ANSWER, *_REWARD} or found <= KNOWN | _LABELS
+    return bool(found & {*CHAT, *_TEXT, "chosen"} or (found & {*_PROMPT} and complete))
 
 
 def columns_to_read(names: Iterable[str], where: str) -> list[str]:
@@ -66,7 +69,7 @@ def is_blank(value: object) -> bool:
 
 
 def is_message(value: object) -> bool:
-    return _has(value, _ROLE) and _has(value, _CONTENT + _CALLS)
+    return _has(value, _ROLE) and _has(value, _CONTENT + _CALLS + _REASONING)
 
 
 def _has(value: object, names: list[str]) -> bool:
@@ -74,27 +77,29 @@ def _has(value: object, names: list[str]) -> bool:
 
 
 def _to_row(value: object) -> Row:
-    if isinstance(value, dict):
-        return _from_columns(value)
-    if not (isinstance(value, str) or is_blank(value) or _is_chat(value)):
-        raise InputError(f"{reprlib.repr(value)} is not a row.", 'Write each row as a string or as {"text": "..."}.')
-    return _messages(value) if _is_chat(value) else _text(value)
-
-
-def _from_columns(record: dict[str, Any]) -> Row:
     """A chat or a pair wins over text, which beside them is usually the same words in some model's template."""
+    if not (isinstance(value, str | dict) or is_blank(value) or _is_chat(value)):
+        raise InputError(f"{reprlib.repr(value)} is not a row.", 'Write each row as a string or as {"text": "..."}.')
+    record = value if isinstance(value, dict) else {"text": value}
     chat, text, prompt, answer = (_take(record, names) for names in (CHAT, _TEXT, _PROMPT, _ANSWER))
-    if chat and isinstance(chat, str) and not re.match(r"\s*(\{|\[\s*[{\]\"'])", chat):  # a transcript
-        return _text(chat)
-    if not chat and (not prompt or (text and not answer)):
-        return _messages(text) if _is_chat(text) else _text(text or answer)
+    if text and not chat and not (prompt and answer):
+        return _messages(text) if isinstance(text, list) and _is_chat(text) else _text(text)
+    is_transcript = chat and isinstance(chat, str) and not re.match(r"\s*(\{|\[\s*[{\]\"'])", chat)
+    if is_transcript or not (chat or prompt or _is_chat(answer)):
+        return _text(chat or answer)
     turns = _messages(chat) if chat else _turns(prompt, "user")
     if turns and not chat and (context := _take(record, ["input", "context"])):
         turns[-1]["content"] += "\n\n" + _text(context)
-    if not chat:
-        answered = _turns(answer, "assistant")  # preference datasets repeat the prompt in it
+    if not (chat and _is_answered(turns)):
+        answered = _turns(answer, "assistant")  # preference datasets often repeat the prompt in it
         turns = answered if any(turn["role"] == "user" for turn in answered) else turns + answered
+    last = turns.pop() if _is_answered(turns) else {"role": "assistant"}
+    turns += _messages([last | {"reasoning": _take(record, _REASONING)}])
     return _turns(_take(record, _SYSTEM), "system") + turns if turns and turns[0]["role"] != "system" else turns
+
+
+def _is_answered(turns: list[dict[str, str]]) -> bool:
+    return bool(turns) and turns[-1]["role"] == "assistant"
 
 
 def _take(record: dict[str, Any], names: list[str]) -> Any:
@@ -108,12 +113,13 @@ def _take(record: dict[str, Any], names: list[str]) -> Any:
 
 
 def _is_chat(value: object) -> bool:
-    return isinstance(value, list) and any(map(is_message, value[:1]))
+    in_a_cell = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", value)
+    return bool(in_a_cell) or (isinstance(value, list) and any(map(is_message, value[:1])))
 
 
 def _turns(value: Any, role: str) -> list[dict[str, str]]:
-    in_a_cell = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", value)
-    return _messages(value if in_a_cell or _is_chat(value) else [{"role": role, "content": _text(value)}])
+    value = [value] if is_message(value) else value
+    return _messages(value if _is_chat(value) else [{"role": role, "content": _text(value)}])
 
 
 def _messages(chat: Any) -> list[dict[str, str]]:
@@ -129,18 +135,22 @@ def _messages(chat: Any) -> list[dict[str, str]]:
 
 
 def _message(turn: dict[str, Any]) -> dict[str, str]:
-    given, content, calls = _take(turn, _ROLE), _take(turn, _CONTENT), _take(turn, _CALLS)
+    given, content, calls, thought = (_take(turn, names) for names in (_ROLE, _CONTENT, _CALLS, _REASONING))
     if not (role := next((role for role, names in _ROLES.items() if normalise(given) in names), None)):
         raise InputError(f"the role {reprlib.repr(given)} is unknown.", "Use system, user, assistant or tool.")
-    if isinstance(content, dict) or not (content or isinstance(calls, str)):  # calls stand in, so turns alternate
-        content = json.dumps(content or calls, ensure_ascii=False, default=str)
-    return {"role": role, "content": _text(content or calls)}
+    as_json = isinstance(content, dict) if content else isinstance(calls, dict | list)  # calls stand in for content
+    text = _text(json.dumps(content or calls, ensure_ascii=False, default=str) if as_json else content or calls)
+    if isinstance(thought, str | list) and not _SWITCH.fullmatch(thought := _text(thought).strip()):
+        # As plain text, since many chat templates print no reasoning field, and some strip <think> blocks.
+        text = re.sub("</?think>", "", text if thought in text else f"{thought}\n\n{text}").strip()
+    return {"role": role, "content": text}
 
 
 def _text(value: object) -> str:
-    if is_blank(value) or isinstance(value, str | bytes):
-        text = "" if is_blank(value) else value.decode() if isinstance(value, bytes) else str(value)
-        return re.sub("[\ud800-\udfff]", "\ufffd", text)  # JSON can hold half an emoji, which makes tokenizers fail
+    if is_blank(value):
+        return ""
+    if isinstance(value, str | bytes):  # JSON can hold half an emoji, which makes tokenizers fail
+        return value.decode() if isinstance(value, bytes) else re.sub("[\ud800-\udfff]", "\ufffd", value)
     if isinstance(value, list) and all(isinstance(p, str | None) or _has(p, ["type", *_PART]) for p in value):
         parts = (_take(dict(part), _PART) if isinstance(part, dict) else part for part in value)  # images have no text
         return "\n".join(filter(None, map(_text, parts)))
