@@ -125,6 +125,7 @@ def test_parquet_with_mixed_kinds(read, pack):
     [
         ({" Content ": "plain"}, "plain"),
         ({"text": "half \ud83d"}, "half \ufffd"),
+        ({"text": "\ude00 \\ud83d 😀"}, "\ufffd \\ud83d 😀"),
         ({"dialogue": "[Ann] Hi"}, "[Ann] Hi"),
         (CHAT, CHAT),
         ({"messages": CHAT, "text": "<s>Hi"}, CHAT),
@@ -212,8 +213,8 @@ def test_text_is_cut_at_paragraph_ends(read):
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.pdf", "%PDF-1.7", "is a PDF"),
         ("a.jsonl", f"{A}\n\n{{'text': 1}}\n", "line 3: this is not valid JSON"),
-        ("a.json", f"[{A},\n{B}", "line 2: .*Incomplete"),
-        ("a.jsonl", f"{A}\n{B[:-4]}\n{A}\n", "line 2: .*unclosed"),
+        ("a.json", f"[{A},\n{B}", "line 2: .*premature EOF"),
+        ("a.jsonl", f"{A}\n{B[:-4]}\n{A}\n", "line 2: this is not valid JSON"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", "[1, 2]", "1 is not a row"),
         ("a.json", '{"text": {"0": "a"}}', "orient='records'"),

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import chain
 from typing import Any, TextIO
 
-import ijson.backends.python  # the C backend rejects long integers and halves of an emoji
+import ijson
 
-from ...errors import InputError, first_line
+from ...errors import InputError
 from .rows import CHAT, KNOWN, Record, is_blank, is_message, names_a_row, normalise
 
 _LOOKAHEAD_BYTES = 2**20
@@ -19,6 +20,7 @@ _STRING = r'"(?:[^"\\\n]++|\\.?)*+'
 _UP_TO_LAST_STRING = re.compile(rf'(?:[^"]*+{_STRING}["\n])*+')
 # What Python and people write between the strings, but ijson rejects: NaN, comments, fences and a last comma.
 _LAX = rf'({_STRING}")|(?P<unclosed>{_STRING})|(?P<null>NaN|-?Infinity)|(#|//|```).*|,(?=\s*[]}}])|[\ufeff\x1a]'
+_HALF_EMOJI = r"(?i)(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f].."  # ijson misreads its escape
 
 
 def json_records(text: TextIO, name: str) -> Iterator[Record]:
@@ -31,8 +33,8 @@ def json_records(text: TextIO, name: str) -> Iterator[Record]:
                 yield from [(where, [value for _, value in elements])] if is_message(first) else elements
             else:
                 yield from _object_records(parser) if event == "start_map" else [(where, scalar)]
-    except (ijson.JSONError, ValueError, RecursionError) as error:
-        cause = f"{parser.where}: this is not valid JSON ({first_line(error)})."
+    except (ijson.JSONError, ValueError) as error:
+        cause = f"{parser.where}: this is not valid JSON ({str(error).splitlines()[0].rstrip('.')})."
         raise InputError(cause, "Correct it there; if the file is plain text, rename it to .txt.") from None
 
 
@@ -40,7 +42,7 @@ class _Parser:
     def __init__(self, text: TextIO, name: str) -> None:
         self.where, self.offset = name, 0
         lines = chain([b"null "], self._lines(text, name))  # a blank row, so that an empty file is no fault
-        self.events = ijson.backends.python.basic_parse(ijson.from_iter(lines), multiple_values=True, use_float=True)
+        self.events = ijson.basic_parse(ijson.from_iter(lines), multiple_values=True)  # use_float rejects long ids
 
     def _lines(self, text: TextIO, name: str) -> Iterator[bytes]:
         """ijson is fed a line at a time, as it gives no line numbers."""
@@ -49,13 +51,14 @@ class _Parser:
             rest += block
             end = whole.end() if block and (whole := _UP_TO_LAST_STRING.match(rest)) else len(rest)
             strict, rest = re.sub(_LAX, lambda match: match[1] or match.lastgroup or "", rest[:end]), rest[end:]
-            for line in strict.encode().splitlines(keepends=True):
+            for line in re.sub(_HALF_EMOJI, lambda match: match[1] or "\ufffd", strict).encode().splitlines(True):
                 self.where, self.offset = f"{name}, line {number}", self.offset + len(line)
                 number += line.endswith(b"\n")
                 yield line
 
     def value(self, first: tuple[str, Any]) -> Any:
-        return next(ijson.items((("", *event) for event in chain([first], self.events)), prefix=""))
+        events = (("", kind, float(v) if isinstance(v, Decimal) else v) for kind, v in chain([first], self.events))
+        return next(ijson.items(events, prefix=""))
 
     def array(self) -> tuple[Any, Iterator[Record]]:
         """The first element of the array just opened that is not blank, and all the elements from it on."""

@@ -1,6 +1,7 @@
 """Turn the records of any format into documents and chats."""
 
 import ast
+import functools
 import json
 import re
 import reprlib
@@ -39,15 +40,15 @@ def to_rows(records: Iterable[Record]) -> Iterator[Row]:
         if isinstance(value, dict) and not all(map(is_blank, value.values())):
             value = {name: value[name] for name in columns_to_read(value, where)}
         try:
-            if row := _to_row(value):
-                yield row
+            yield from filter(None, [_to_row(value)])
         except (InputError, RecursionError, UnicodeDecodeError) as error:
             raise InputError(f"{where}: {error}") from None
 
 
-def normalise(name: object) -> str:
+@functools.lru_cache(4096)
+def normalise(name: str) -> str:
     """' System Prompt ' and 'systemPrompt' are both 'system_prompt'."""
-    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", str(name)))).lower()
+    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name))).lower()
 
 
 def names_a_row(names: Iterable[str]) -> bool:
@@ -73,7 +74,7 @@ def is_message(value: object) -> bool:
 
 
 def _has(value: object, names: list[str]) -> bool:
-    return isinstance(value, dict) and any(normalise(key) in names for key in value)
+    return isinstance(value, dict) and any(normalise(str(key)) in names for key in value)
 
 
 def _to_row(value: object) -> Row:
@@ -90,21 +91,17 @@ def _to_row(value: object) -> Row:
     turns = _messages(chat) if chat else _turns(prompt, "user")
     if turns and not chat and (context := _take(record, ["input", "context"])):
         turns[-1]["content"] += "\n\n" + _text(context)
-    if not (chat and _is_answered(turns)):
+    if not (chat and turns and turns[-1]["role"] == "assistant"):
         answered = _turns(answer, "assistant")  # preference datasets often repeat the prompt in it
         turns = answered if any(turn["role"] == "user" for turn in answered) else turns + answered
-    last = turns.pop() if _is_answered(turns) else {"role": "assistant"}
+    last = turns.pop() if turns and turns[-1]["role"] == "assistant" else {"role": "assistant"}
     turns += _messages([last | {"reasoning": _take(record, _REASONING)}])
     return _turns(_take(record, _SYSTEM), "system") + turns if turns and turns[0]["role"] != "system" else turns
 
 
-def _is_answered(turns: list[dict[str, str]]) -> bool:
-    return bool(turns) and turns[-1]["role"] == "assistant"
-
-
 def _take(record: dict[str, Any], names: list[str]) -> Any:
     """Remove and return the value under the first of these names that is filled, or ''."""
-    keys = sorted((names.index(name), key) for key in record if (name := normalise(key)) in names)
+    keys = sorted((names.index(name), key) for key in record if (name := normalise(str(key))) in names)
     filled = [(rank, key) for rank, key in keys if not is_blank(record[key])]
     values = [record.pop(key) for rank, key in filled if rank == filled[0][0]] or [""]
     if values[0] != values[-1]:
@@ -136,13 +133,13 @@ def _messages(chat: Any) -> list[dict[str, str]]:
 
 def _message(turn: dict[str, Any]) -> dict[str, str]:
     given, content, calls, thought = (_take(turn, names) for names in (_ROLE, _CONTENT, _CALLS, _REASONING))
-    if not (role := next((role for role, names in _ROLES.items() if normalise(given) in names), None)):
+    if not (role := next((role for role, names in _ROLES.items() if normalise(str(given)) in names), None)):
         raise InputError(f"the role {reprlib.repr(given)} is unknown.", "Use system, user, assistant or tool.")
     as_json = isinstance(content, dict) if content else isinstance(calls, dict | list)  # calls stand in for content
     text = _text(json.dumps(content or calls, ensure_ascii=False, default=str) if as_json else content or calls)
-    if isinstance(thought, str | list) and not _SWITCH.fullmatch(thought := _text(thought).strip()):
+    if isinstance(thought, str | list) and not _SWITCH.fullmatch(steps := _text(thought).strip()):
         # As plain text, since many chat templates print no reasoning field, and some strip <think> blocks.
-        text = re.sub("</?think>", "", text if thought in text else f"{thought}\n\n{text}").strip()
+        text = re.sub("</?think>", "", text if steps in text else f"{steps}\n\n{text}").strip()
     return {"role": role, "content": text}
 
 

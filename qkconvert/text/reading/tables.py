@@ -43,7 +43,7 @@ def _find_header(lines: list[str]) -> tuple[int, list[str], str]:
     declared, readings = re.search(r'(?im)^"?sep=([^\w"\n])', "".join(lines[:2])), []
     for number, line in enumerate(lines, 1):
         marks = declared[1] if declared else "\x1f,\t;|"  # the first is no separator: in one column, commas are text
-        splits = ((next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark) for mark in marks)
+        splits = ((next(csv.reader([line[:20_000]], delimiter=mark, skipinitialspace=True)), mark) for mark in marks)
         cells, mark = max(splits, key=lambda split: (names_a_row(split[0]), len(split[0])))
         while cells and not cells[-1].strip():
             cells.pop()
@@ -57,8 +57,7 @@ def _split(head: list[str], text: TextIO, separator: str, padded: bool) -> Itera
     """Each row's cells, or None if its quotes are broken, with the number of lines before it."""
     tabs = head[0].count("\t") if separator == "\t" else 0
     quote = None if _is_unquoted_tsv(head, tabs) else '"'
-    if quote and _STRAY_QUOTE.search("".join(head[:200])):  # a cell of several lines shows that this file quotes
-        tabs = 0
+    tabs = 0 if quote and _STRAY_QUOTE.search("".join(head[:200])) else tabs  # a cell of several lines: the file quotes
     lines, copies = tee(chain(head, text))
     reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=padded, strict=True)
     for first in copies:
