@@ -7,7 +7,7 @@ import pytest
 import tiny
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, dynamic_module_utils
 
 import qkconvert
 from qkconvert.checkpoint.location import locate
@@ -191,3 +191,14 @@ def test_a_missing_package_is_not_taken_for_a_faulty_template(monkeypatch):
     monkeypatch.setattr(PreTrainedTokenizerBase, "apply_chat_template", old_jinja)
     with pytest.raises(ImportError):
         tokenizer_difference(tiny.tokenizer(), tiny.tokenizer())
+
+
+def test_a_tokenizer_with_its_own_code_keeps_it(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = save(tmp_path / "source", pieces(), "Own", auto_map={"AutoTokenizer": [None, "tokenization_own.Own"]})
+    code = "from transformers import TokenizersBackend\nclass Own(TokenizersBackend):\n    padding_side = 'left'\n"
+    (folder / "tokenization_own.py").write_text(code)
+    out.mkdir()
+    copy_tokenizer(locate(folder), load_tokenizer(locate(folder), tiny.config(), True), out, tiny.config("qwen3"), True)
+    loaded = AutoTokenizer.from_pretrained(out, config=tiny.config("qwen3"), trust_remote_code=True)
+    assert (type(loaded).__name__, loaded.padding_side, loaded(TEXTS).input_ids) == ("Own", "left", ids_of_file(folder))

@@ -67,10 +67,13 @@ def tokenizer_difference(
     one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase, ids_only: bool = False
 ) -> str | None:
     """The first thing that `other` does differently. Unless `ids_only`, also as its users will load it."""
-    source, output = Readings.of(one), Readings.of(other)
-    difference = first_difference(source.defined, output.defined, ids_only)
-    if difference or ids_only:
-        return difference
+    difference = first_difference(Readings.of(one).defined, Readings.of(other).defined, ids_only)
+    return difference if difference or ids_only else difference_for_users(one, Readings.of(other))
+
+
+def difference_for_users(one: PreTrainedTokenizerBase, output: Readings) -> str | None:
+    """The first thing in which transformers' load of an output departs from both `one` and its tokenizer.json."""
+    source = Readings.of(one)
     difference = first_difference(one, output.in_5)
     if difference and (one is source.defined or first_difference(source.defined, output.in_5)):
         return difference

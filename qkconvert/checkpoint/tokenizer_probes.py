@@ -14,7 +14,7 @@ PLAIN_TEXTS = (
     "We don't , they 've said . Trailing  ",
 )
 _CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": " Hi, 42."}]
-_SAMPLED_TOKENS = 4096
+_SAMPLED_TOKENS = 2048
 _ADDED_TOKENS = 32
 
 

@@ -32,13 +32,18 @@ class Readings:
 
     @classmethod
     def load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "Readings":
+        readings = cls.as_users_load(folder, config, trust_remote_code)
+        return readings if readings.has_own_code else replace(readings, defined=readings._define(folder))
+
+    @classmethod
+    def as_users_load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "Readings":
+        """Quicker, because it takes transformers 5's word for what the files define."""
         in_5 = AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
         )
         named = read_settings(folder).get("tokenizer_class") or getattr(config, "tokenizer_class", None)
         usual = "LlamaTokenizer" if getattr(config, "model_type", None) in _LLAMA_CLASS_IN_4 else type(in_5).__name__
-        readings = cls(in_5, in_5, named or usual)
-        return readings if readings.has_own_code else replace(readings, defined=readings._define(folder))
+        return cls(in_5, in_5, named or usual)
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase) -> "Readings":

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import LlamaTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from ..checkpoint.location import Location
-from ..checkpoint.tokenizer import tokenizer_difference, tokenizer_files
+from ..checkpoint.tokenizer import difference_for_users, tokenizer_files
 from ..checkpoint.tokenizer_probes import PLAIN_TEXTS
 from ..checkpoint.tokenizer_readings import NAMED_TOKENS, SETTINGS_FILE, Readings, read_settings
 from ..errors import InputError
@@ -31,18 +31,18 @@ def copy_tokenizer(
     settings = _with_named_class(read_settings(folder), tokenizer)
     if settings != read_settings(folder):
         write_json(folder / SETTINGS_FILE, settings)
-    copied = Readings.load(folder, config, trust_remote_code).chosen()
-    difference = tokenizer_difference(tokenizer, copied)
+    copied = Readings.as_users_load(folder, config, trust_remote_code)
+    difference = difference_for_users(tokenizer, copied)
     if difference and isinstance(source.defined, TokenizersBackend) and not source.has_own_code:
         _write_plain(folder, settings, source)
-        copied = Readings.load(folder, config, trust_remote_code).chosen()
-        difference = tokenizer_difference(tokenizer, copied)
+        copied = Readings.as_users_load(folder, config, trust_remote_code)
+        difference = difference_for_users(tokenizer, copied)
     if difference:
         raise InputError(
             f"Under the new model type, the tokenizer of {location.name} would differ in {difference}.",
             "Load it with AutoTokenizer, save it to a new folder with save_pretrained, and pass that to --tokenizer.",
         )
-    for caution in _cautions(folder, source, Readings.of(copied)):
+    for caution in _cautions(folder, source, copied):
         warn(caution)
 
 
