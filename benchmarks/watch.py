@@ -56,6 +56,7 @@ def train(model, rows, tokens, callbacks):
 
 def main(name, rows, tokens, lora=None):
     model = peft.get_peft_model(load(name), peft.LoraConfig(r=16)) if lora else load(name)
+    transformers.logging.set_verbosity_error()  # it warns of two callbacks of one class
     before, after = Clock(), Clock()
     train(model, int(rows), int(tokens), [before, qkconvert.LogitWatch(every=2), after])
 
