@@ -1,7 +1,7 @@
 """Which device to compute on, and in what precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import psutil
 import torch
@@ -36,12 +36,13 @@ def fast_matmuls(device: torch.device, wanted: bool = True) -> torch.autocast:
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Set aside a training script's autocast and default dtype."""
+def plain_torch(device: torch.device) -> Iterator[None]:
+    """Set aside a training script's autocast, default dtype and default device."""
     default = torch.get_default_dtype()
+    host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")  # it slows every call
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.autocast(device.type, enabled=False):
+        with host, torch.autocast(device.type, enabled=False):
             yield
     finally:
         torch.set_default_dtype(default)

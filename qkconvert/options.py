@@ -11,7 +11,6 @@ Init = Literal["ballast", "rms", "ones"]
 
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.25
-WARN_KL = 0.05
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -40,7 +39,8 @@ class Options(BaseModel):
                 raise InputError(f"{origin} has the unknown key '{key:.60}'.", remedy) from None
             where = f"{origin}: {key}" if origin else f"--{key.replace('_', '-')}"
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-            hint = did_you_mean(str(problem["input"]), get_args(Style) + get_args(Init))
+            reason += ", or auto" * (key == "max_logit")
+            hint = did_you_mean(str(problem["input"]), (*get_args(Style), *get_args(Init), "auto"))
             raise InputError(f"{where} can't be {problem['input']!r:.60}.", f"{hint}{reason}.") from None
 
 
@@ -57,18 +57,19 @@ class TextOptions(Options):
     def _path_as_text(cls, value: Any) -> Any:
         return value.__fspath__() if hasattr(value, "__fspath__") else value
 
+    def limit(self, default: float) -> float | None:
+        return default if self.max_kl is None else self.max_kl
+
 
 class FitOptions(TextOptions):
     style: Style = "qwen3"
     init: Init = "ballast"
     headroom: Annotated[Number, Field(ge=1, le=100)] = DEFAULT_HEADROOM
+    max_logit: Annotated[Number, Field(ge=1)] | Literal["auto"] | None = None
 
-    @property
-    def kl_limit(self) -> float | None:
+    def limit(self, default: float) -> float | None:
         """`rms` and `ones` are asked for in the knowledge that they change the model."""
-        if self.max_kl is None and self.init == "ballast":
-            return DEFAULT_MAX_KL
-        return self.max_kl
+        return super().limit(default) if self.init == "ballast" else self.max_kl
 
 
 class Recipe(Options):

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import qkconvert
+from qkconvert.engine import walk
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -21,6 +22,7 @@ def _child(calls, kill_at, verb, arguments, options):
             if calls.value == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)
 
+    walk.SECONDS_PER_BYTE_SAVED = 0  # or the clock would decide the count
     function = getattr(qkconvert, verb)
     sys.settrace(count)
     function(*arguments, **options)

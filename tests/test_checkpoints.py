@@ -165,9 +165,7 @@ FAULTS = {
     "quantised (awq)": with_config(quantization_config={"quant_method": "awq"}),
     f"quantised ({Q})": with_tensor(Q, torch.zeros(64, 32, dtype=torch.float8_e4m3fn)),
     "multimodal wrapper (llava)": with_config(model_type="llava", text_config={}),
-    "shared expert": with_config(model_type="qwen2_moe"),
     "scales its queries": with_config(model_type="ministral3"),
-    "mlp_bias": with_config(mlp_bias=True),
     "unsupported model_type 'gpt2'": with_config(model_type="gpt2"),
     "already has QK-norm (model.layers.0": with_tensor("model.layers.0.self_attn.q_norm.weight", torch.ones(16)),
     "no lm_head.weight": without_tensor("lm_head.weight"),
@@ -184,6 +182,7 @@ FAULTS = {
     "doesn't load": with_file("tokenizer.json", b"{}"),
     "embedding has 100 rows": with_config(vocab_size=100),
 }
+ONLY_UNCONVERTIBLE = ("multimodal wrapper (llava)", "scales its queries")
 NOT_FINITE = (Q, "model.layers.0.mlp.up_proj.weight")
 
 
@@ -192,7 +191,8 @@ def test_every_command_refuses_a_faulty_source(source, converted_of, out, refuse
     FAULTS[message](source)
     assert message in refused(source, "--out", out)
     assert message in refused(source, "--out", out, "--dry-run")
-    assert message in refused("inspect", source, "--out", out)
+    if message not in ONLY_UNCONVERTIBLE:
+        assert message in refused("inspect", source, "--out", out)
     for arguments in (["verify", source, converted_of()], ["heal", converted_of(), "--teacher", source, "--out", out]):
         assert any(reason in refused(*arguments) for reason in (message, "was not converted from"))
     with pytest.raises(qkconvert.InputError):

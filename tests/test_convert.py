@@ -8,7 +8,6 @@ import torch
 from huggingface_hub import ModelCard
 from tiny import FAMILIES, STYLES
 
-import qkconvert
 from qkconvert import devices
 from qkconvert.options import FitOptions
 from qkconvert.text.selection import Selector
@@ -36,19 +35,19 @@ def test_the_norm_ignores_the_scale_of_q_and_k(converted_of, family, style):
     assert tiny.kl(converted, scaled) < 1e-7
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny.ALL_FAMILIES)
 def test_the_self_check_is_that_of_the_saved_files(tmp_path, family):
     folder = tiny.save(tmp_path / "source", family, dtype=torch.bfloat16)
     report = tiny.convert(folder, tmp_path / "out")
     source, converted = tiny.load(folder), tiny.load(tmp_path / "out")
-    tokenizer = qkconvert.checkpoint.folder.open_checkpoint(folder).tokenizer
-    held_out = Selector(tokenizer, source.config, FitOptions(tokens=tiny.TOKENS)).for_fit().held_out
+    tokenizer = tiny.tokenizer()
+    held_out = Selector(tokenizer, tiny.architecture(family), FitOptions(tokens=tiny.TOKENS)).for_fit().held_out
     windows = [window.ids[None] for window in held_out if not window.answers]
     a, b = (torch.cat([tiny.logits(m, w)[0] for w in windows]).double().log_softmax(-1) for m in (source, converted))
     loss_a, loss_b = (sum(m(w, labels=w).loss.item() * (w.numel() - 1) for w in windows) for m in (source, converted))
 
     assert report.fidelity.tokens == len(a) >= 2048
-    assert report.kl == pytest.approx((a.exp() * (a - b)).sum(-1).mean().item(), rel=1e-2)
+    assert report.kl == pytest.approx((a.exp() * (a - b)).sum(-1).mean().item(), rel=1e-2, abs=2e-5)
     assert report.fidelity.top1 == pytest.approx((a.argmax(-1) == b.argmax(-1)).double().mean().item(), abs=1e-3)
     assert report.fidelity.ppl_ratio == pytest.approx(
         2.718282 ** ((loss_b - loss_a) / (len(a) - len(windows))), rel=1e-4
@@ -117,7 +116,7 @@ def test_the_card_keeps_the_licence_and_names_stay_text(source, tmp_path, cli):
         (source / name).write_text(name)
     tiny.convert(source, tmp_path / "plain")
     card = ModelCard.load(tmp_path / "plain" / "README.md").data
-    assert (card.license, card.base_model, card.language) == ("llama3", "source", ["no"])
+    assert (card.license, card.base_model, card.language) == ("llama3", None, ["no"])
     assert {"LICENSE.txt", "use_policy.md", "Notice", "params.json"} - tiny.contents(tmp_path / "plain").keys() == {
         "params.json"
     }

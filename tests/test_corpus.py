@@ -5,6 +5,7 @@ import pytest
 import tiny
 
 from qkconvert import InputError
+from qkconvert.families.architecture import Architecture
 from qkconvert.options import FitOptions
 from qkconvert.text.builtin import TEXT_KINDS, documents
 from qkconvert.text.selection import Selector
@@ -14,7 +15,9 @@ CHAT = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}, {"
 
 
 def corpus(tokenizer=None, config=None, **options):
-    return Selector(tokenizer or tiny.tokenizer(), config or tiny.config(), FitOptions(**options)).for_fit()
+    return Selector(
+        tokenizer or tiny.tokenizer(), Architecture(config or tiny.config()), FitOptions(**options)
+    ).for_fit()
 
 
 def jsonl(folder, rows):

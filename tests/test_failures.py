@@ -11,9 +11,11 @@ import tiny
 import torch
 
 import qkconvert
+from qkconvert.engine import walk
+from qkconvert.engine.kept import Kept
 from qkconvert.output import preflight
+from qkconvert.output.job import Job
 from qkconvert.output.staging import staged
-from qkconvert.output.writer import ModelWriter
 
 
 def test_a_killed_conversion_resumes_to_the_same_bytes(tmp_path):
@@ -32,17 +34,19 @@ def test_a_killed_conversion_resumes_to_the_same_bytes(tmp_path):
 def failing(monkeypatch):
     """Make the second layer fail once. Returns the layers written after that."""
 
-    def arm(error):
-        written, pending, write = [], [error], ModelWriter.write_layer
+    monkeypatch.setattr(walk, "SECONDS_PER_BYTE_SAVED", 0)
 
-        def write_layer(self, layer, changes):
+    def arm(error):
+        written, pending, keep = [], [error], Kept.add
+
+        def add(self, layer, *parts):
             if layer == 1 and pending:
                 written.clear()
                 raise pending.pop()
             written.append(layer)
-            write(self, layer, changes)
+            keep(self, layer, *parts)
 
-        monkeypatch.setattr(ModelWriter, "write_layer", write_layer)
+        monkeypatch.setattr(Kept, "add", add)
         return written
 
     return arm
@@ -72,19 +76,22 @@ def test_a_failure_keeps_the_earlier_output_and_the_progress(
     assert tiny.contents(out) == expected
 
 
-@pytest.mark.parametrize("change", ["options", "source"])
-def test_a_changed_job_starts_afresh(source, out, failing, change):
+@pytest.mark.parametrize("change", ["the options", "the source", "qkconvert's version"])
+def test_a_changed_job_starts_afresh_and_says_so(source, out, failing, change, capsys):
     written = failing(KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
         tiny.convert(source, out)
-    if change == "source":
+    if change == "the source":
         tiny.edit_tensors(source, lambda stored: stored["model.layers.0.mlp.up_proj.weight"].mul_(2))
-    tiny.convert(source, out, **{"headroom": 3} if change == "options" else {})
+    elif change != "the options":
+        tiny.edit_json(out.with_name("out.partial") / "job.json", release="0.0.1")
+    tiny.convert(source, out, **{"headroom": 3} if change == "the options" else {})
     assert written == [0, 1]
+    assert f"Starting again: {change} changed" in capsys.readouterr().err
 
 
 def test_two_runs_on_one_output_do_not_mix(source, out):
-    with staged(out, ["another job"], overwrite=False) as stage:
+    with staged(out, Job(heals=False, models={}, asked={}, resolved={}), overwrite=False) as stage:
         (stage.files / "mine").touch()
         with pytest.raises(qkconvert.InputError, match="Another run"):
             tiny.convert(source, out)

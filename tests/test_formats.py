@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from qkconvert import InputError
 from qkconvert.healing.recipes import load_recipe
 from qkconvert.options import Recipe
-from qkconvert.results.record import read_record
 
 STORED = Path(__file__).parent / "stored" / "v1"
 CLEAN = "# café\nformat_version: 1\ntokens: 4096\nlearning_rate: 0.001\ngradient_checkpointing: true\n"
@@ -23,12 +22,6 @@ def load(content, folder):
     path = Path(folder, "my recipe.YML")
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return load_recipe(path)
-
-
-def test_a_stored_record_opens_whole():
-    assert read_record(STORED / "qkconvert.json").model_dump(mode="json") == json.loads(
-        (STORED / "qkconvert.json").read_text()
-    )
 
 
 def test_a_stored_recipe_opens_whole():

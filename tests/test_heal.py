@@ -38,7 +38,7 @@ def assert_same_adapter(one, other):
 
 @pytest.mark.parametrize(
     ("family", "style"),
-    [*((f, "qwen3") for f in tiny.FAMILIES), *(("llama", s) for s in tiny.STYLES[1:]), ("mixtral", "cosine")],
+    [*((f, "qwen3") for f in tiny.ALL_FAMILIES), *(("llama", s) for s in tiny.STYLES[1:]), ("mixtral", "cosine")],
 )
 def test_healing_lowers_kl_and_the_adapter_gives_the_merged_model(source_of, converted_of, out, recipe, family, style):
     folder = converted_of(family, style, "rms")
@@ -89,7 +89,7 @@ def test_bf16_weights_train_with_fp32_gains_and_merge_with_one_rounding(tmp_path
 
 def test_the_chunked_loss_has_the_value_and_gradient_of_plain_kl(converted_of, monkeypatch):
     monkeypatch.setattr(student, "_LOGITS_PER_CHUNK", 1000)
-    head = student.Head(open_checkpoint(converted_of(), converted=True), torch.device("cpu"))
+    head = student.Head(open_checkpoint(converted_of(), "converted"), torch.device("cpu"))
     wanted, given = torch.randn(2, 9, 32), torch.randn(2, 9, 32, requires_grad=True)
     a, b = ((hidden @ head.weight.T).log_softmax(-1) for hidden in (wanted, given))
     plain, chunked = (a.exp() * (a - b)).sum(-1).mean(), head.kl(wanted, given)
@@ -100,14 +100,14 @@ def test_the_chunked_loss_has_the_value_and_gradient_of_plain_kl(converted_of, m
 
 def test_a_gain_without_a_gradient_stops_the_run(converted_of):
     with pytest.raises(qkconvert.InputError, match="gets no gradient"):
-        student.hold_ballast_gains(tiny.load(converted_of()))
+        student.Gains(tiny.load(converted_of()), offset=0, may_grow=True).hold_ballast()
 
 
 @pytest.mark.parametrize("fault", ["diverges", "is lost in the merge"])
 def test_it_never_returns_a_worse_model(converted_of, out, recipe, monkeypatch, fault):
     if fault != "diverges":
-        merge = healing.merged_layer
-        monkeypatch.setattr(healing, "merged_layer", lambda *a: {name: t.flip(0) for name, t in merge(*a).items()})
+        merge = healing.merged
+        monkeypatch.setattr(healing, "merged", lambda base, new: merge(base, {n: t.flip(0) for n, t in new.items()}))
     report = qkconvert.heal(converted_of(), out, recipe=recipe(learning_rate=1 if fault == "diverges" else 1e-3))
     assert (report.healing[0].kept_step, report.kl) == (0, report.healing[0].kl_before)
     adapted = peft.PeftModel.from_pretrained(tiny.load(converted_of()), out / "adapter")

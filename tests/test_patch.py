@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from tiny import FAMILIES, STYLES
+from tiny import ALL_FAMILIES, STYLES
 
 import qkconvert
 from qkconvert import InputError
@@ -22,7 +22,7 @@ def state(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "style"), [*((f, "qwen3") for f in FAMILIES), *(("mixtral", s) for s in STYLES[1:])]
+    ("family", "style"), [*((f, "qwen3") for f in ALL_FAMILIES), *(("mixtral", s) for s in STYLES[1:])]
 )
 def test_patch_gives_what_convert_does(source_of, converted_of, tmp_path, family, style):
     model, expected = tiny.load(source_of(family)), tiny.load(converted_of(family, style))
@@ -84,8 +84,8 @@ def test_the_norms_run_under_a_device_map(source_of, converted_of):
     assert hasattr(model.model.layers[0].self_attn, "_hf_hook")
 
 
-@pytest.mark.parametrize("where", [(SelfCheck, "finish"), (live, "_prove_norms_run")])
-@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+@pytest.mark.parametrize("where", [(SelfCheck, "fidelity"), (live, "_prove_norms_run")])
+@pytest.mark.parametrize("family", ["qwen2", "mixtral", "qwen2_moe", "phi3"])
 def test_an_interrupted_patch_leaves_the_model_as_it_was(source_of, monkeypatch, family, where):
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -122,7 +122,7 @@ def with_another_forward(model):
         (quantised, "quantised"),
         (accelerate.cpu_offload, "offloaded"),
         (lambda model: peft.get_peft_model(model, peft.LoraConfig()), "merge_and_unload"),
-        (lambda model: model.model, "AutoModelForCausalLM"),
+        (lambda model: transformers.LlamaForQuestionAnswering(model.config), "not a stock language model"),
         (torch.nn.DataParallel, "plain model"),
         (with_another_forward, "norms would not run"),
     ],

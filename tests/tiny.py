@@ -1,5 +1,6 @@
 """Tiny checkpoints, and answers worked out with transformers alone."""
 
+import copy
 import json
 
 import torch
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import qkconvert
+from qkconvert.families.architecture import Architecture
 
 FAMILIES = {
     "llama": {},
@@ -17,6 +19,28 @@ FAMILIES = {
     "ministral": {"sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
 }
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.5] * 6, "long_factor": [3.0] * 6}
+PHI = {"model_type": "phi3", "hidden_size": 64, "initializer_range": 0.1}
+# These change more than q and k, or become another class than Qwen3.
+RELATIVES = {
+    "granite": {
+        **{
+            "embedding_multiplier": 0.75,
+            "residual_multiplier": 1.5,
+            "attention_multiplier": 0.6,
+            "logits_scaling": 1.5,
+        },
+        "tie_word_embeddings": True,
+    },
+    "llama-mlp-bias": {"model_type": "llama", "mlp_bias": True},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 24, "mlp_only_layers": [1]},
+    "phi3": PHI | {"sliding_window": 24},
+    "phi4-mini": PHI
+    | {"partial_rotary_factor": 0.75, "rope_parameters": LONGROPE, "original_max_position_embeddings": 64},
+    "smollm3": {"no_rope_layers": [1, 0], "tie_word_embeddings": False},
+}
+ALL_FAMILIES = FAMILIES | RELATIVES
 STYLES = ("qwen3", "per-head", "cosine", "full-width")
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
 TOKENS = 1024
@@ -41,16 +65,22 @@ IDS = torch.tensor([ids[:96] for ids in tokenizer()(list(TEXTS)).input_ids])
 def config(family="llama", **overrides):
     sizes = {"vocab_size": 264, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.15}
-    return AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | overrides)
+    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None, "initializer_range": 0.15}
+    return AutoConfig.for_model(
+        **copy.deepcopy({"model_type": family} | sizes | ALL_FAMILIES.get(family, {}) | overrides)
+    )
+
+
+def architecture(family="llama", **overrides):
+    return Architecture(config(family, **overrides))
 
 
 @torch.no_grad()
-def model(family="llama", dtype=torch.float32, **overrides):
+def model(family="llama", dtype=torch.float32, auto=AutoModelForCausalLM, **overrides):
     """Random, but with two traits of trained models: a steady hidden unit, and keys whose lengths differ."""
     torch.manual_seed(0)
-    built = AutoModelForCausalLM.from_config(config(family, **overrides)).eval()
-    embedding = built.model.embed_tokens.weight
+    built = auto.from_config(config(family, **overrides)).eval()
+    embedding = built.get_input_embeddings().weight
     embedding *= torch.where(torch.rand(len(embedding), 1) < 0.3, 1, 8) / embedding.norm(dim=1, keepdim=True)
     embedding[:, 0] = 200
     for name, parameter in built.named_parameters():
@@ -63,6 +93,8 @@ def model(family="llama", dtype=torch.float32, **overrides):
         elif name.endswith(("q_proj.weight", "k_proj.weight")):
             parameter *= 2
             parameter.view(-1, 2, built.config.head_dim // 2, parameter.shape[1])[:, :, :2] *= 0.03
+        elif name.endswith("qkv_proj.weight"):
+            parameter[:96].view(-1, 16, parameter.shape[1])[:, [0, 6, 8, 14]] *= 0.03
     return built.to(dtype)
 
 
@@ -76,9 +108,9 @@ def convert(source, out, **options):
     return qkconvert.convert(source, out, **{"tokens": TOKENS} | options)
 
 
-def load(folder, **options):
+def load(folder, auto=AutoModelForCausalLM, **options):
     options = {"dtype": torch.float32, "trust_remote_code": False} | options
-    loaded, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    loaded, info = auto.from_pretrained(folder, output_loading_info=True, **options)
     assert not info["unexpected_keys"]
     assert not [key for key in info["missing_keys"] if not key.endswith("o_proj.bias")]
     return loaded
@@ -94,12 +126,16 @@ def kl(one, other, ids=IDS):
     return (a.exp() * (a - b)).sum(-1).mean().item()
 
 
+def without_norms(built):
+    for layer in built.get_decoder().layers:
+        layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
+    return built
+
+
 def assert_same_but_for_norms(source, out):
     """For a conversion that leaves q and k alone."""
-    converted = load(out)
+    converted = without_norms(load(out))
     assert type(converted) in (transformers.Qwen3ForCausalLM, transformers.Qwen3MoeForCausalLM)
-    for layer in converted.model.layers:
-        layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
     assert torch.equal(logits(converted), logits(source if isinstance(source, torch.nn.Module) else load(source)))
 
 

@@ -1,39 +1,44 @@
 """An opened checkpoint, whose config, tensors and tokenizer are known to agree."""
 
-import hashlib
 import math
 import os
-import re
 from collections import Counter
-from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..families.table import CONVERTED_TYPES, UNQUANTISED, expert_parts, refuse_quantised, refuse_unconvertible
-from ..files import RESTORE, read_json
-from ..names import EMBEDDING, HEAD, attention_name
-from ..results.record import Source
-from .config import MAX_CONFIG_BYTES, resolve, skeleton
+from ..families.architecture import Architecture
+from ..families.family import Fields
+from ..families.refusals import UNQUANTISED, refuse_quantised, refuse_unconvertible, text_type
+from ..families.table import TARGETS
+from ..files import read_json
+from ..results.record import RECORD_FILE, Report, Source, read_record
+from .config import MAX_CONFIG_BYTES, resolve
+from .identity import describe
 from .location import Location, locate
+from .shapes import check_tensors, expected_shapes
 from .tensors import Tensors
 from .tokenizer import load_tokenizer
 from .weights import Entry, Weights, weight_files
 
-_MISMATCH = "Use the config.json that was saved with these weights."
+# What a verb can take: a model without QK-norm, one that a conversion gives, either of those, or any decoder.
+Role = Literal["source", "converted", "either", "any"]
+Name = str | os.PathLike[str]
 
 
 @dataclass
 class Checkpoint:
     location: Location
-    raw_config: dict[str, Any]
-    config: PreTrainedConfig
+    raw_config: Fields
+    architecture: Architecture
     tokenizer: PreTrainedTokenizerBase
+    tokenizer_location: Location
+    config_location: Location
     trust_remote_code: bool
 
     @property
@@ -41,105 +46,121 @@ class Checkpoint:
         return self.location.name
 
     @property
-    def has_qk_norm(self) -> bool:
-        return self.config.model_type in CONVERTED_TYPES
+    def config(self) -> PreTrainedConfig:
+        return self.architecture.config
+
+    @property
+    def folders(self) -> list[Path]:
+        """All that it is read from."""
+        return [location.folder for location in (self.location, self.tokenizer_location, self.config_location)]
 
     @cached_property
     def weights(self) -> Weights:
-        """The tensors, checked against the config from the files' headers alone."""
-        weights = Weights(self.location, self._entry_file)
-        if self.config.tie_word_embeddings and EMBEDDING not in weights and HEAD in weights:
-            weights.entries[EMBEDDING] = weights.entries.pop(HEAD)
-        _check_tensors(self, weights)
+        """The stored tensors, checked against the config."""
+        architecture = self.architecture
+        weights = Weights(self.location, architecture.name_of, self._entry_file)
+        if self._is_tied and architecture.embedding not in weights and architecture.head in weights.entries:
+            weights.entries[architecture.embedding] = weights.entries.pop(architecture.head)
+        check_tensors(self.name, architecture, weights.entries)
         return weights
 
     @property
-    def _entry_file(self) -> str | None:
-        named = self.raw_config.get("transformers_weights")
-        return named if isinstance(named, str) else None
+    def tensors(self) -> Tensors:
+        """What the model computes with."""
+        return self.weights
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of most weights. The config's own word is often wrong."""
+        nbytes: Counter[torch.dtype] = Counter()
+        for entry in self.weights.entries.values():
+            nbytes[entry.dtype] += entry.nbytes
+        return nbytes.most_common(1)[0][0]
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def stores_output_bias(self) -> bool:
+        return f"{self.architecture.attention_path(0)}o_proj.bias" in self.weights
+
+    def record(self) -> Report | None:
+        return read_record(self.location.fetch(RECORD_FILE)) if RECORD_FILE in self.location.sizes else None
+
+    def describe(self) -> Source:
+        lenders = {"tokenizer": self.tokenizer_location, "config": self.config_location}
+        borrowed = {part: lender.name for part, lender in lenders.items() if lender.name != self.name}
+        return describe(self.name, self.location.revision, self.architecture, self.tensors).model_copy(update=borrowed)
+
+    def with_weights_in(self, folder: Path) -> "Checkpoint":
+        return replace(self, location=locate(folder))
+
+    def fetch(self) -> None:
+        """Download the weights, and settle what their headers can't tell."""
+        weights, head = self.weights, self.architecture.head
+        for file in weights.files:
+            self.location.fetch(file)
+        if self._is_tied and head in weights.entries:
+            # transformers ties a stored head only if it equals the embedding.
+            if all(map(torch.equal, weights.row_blocks(head), weights.row_blocks(self.architecture.embedding))):
+                del weights.entries[head]
+            else:
+                self.config.tie_word_embeddings = self.architecture.text.tie_word_embeddings = False
+
+    def file_stamps(self) -> dict[str, list[int]]:
+        """Changes whenever the weights do, at no cost."""
+        stats = {file: self.location.fetch(file).stat() for file in self.weights.files}
+        return {file: [stat.st_size, stat.st_mtime_ns] for file, stat in stats.items()}
 
     def assume_unseen_weights(self) -> bool:
         """For a dry run. Pickled files have no headers, so if they are still on the hub, take the config's word."""
         files, _ = weight_files(self.location, self._entry_file)
         if all(file.endswith(".safetensors") or self.location.is_fetched(file) for file in files):
             return False
-        shapes = _expected_shapes(self.config, stored=())
+        shapes = expected_shapes(self.architecture)
         is_wide = sum(self.location.sizes[file] for file in files) > 3 * sum(map(math.prod, shapes.values()))
         dtype = torch.float32 if is_wide else torch.float16
-        self.weights = Weights.assumed(
-            self.location, files, {n: Entry(files[0], n, s, dtype) for n, s in shapes.items()}
-        )
+        entries = {name: Entry(shape, dtype, files[0], name) for name, shape in shapes.items()}
+        self.weights = Weights.assumed(self.location, files, entries)
         return True
 
     @property
-    def dtype(self) -> torch.dtype:
-        """That of most weights. The config's own word is often wrong."""
-        nbytes: Counter[torch.dtype] = Counter()
-        for name, entry in self.weights.entries.items():
-            nbytes[self.weights.dtype(name)] += entry.nbytes
-        return nbytes.most_common(1)[0][0]
+    def _is_tied(self) -> bool:
+        return bool(getattr(self.config, "tie_word_embeddings", False))
 
-    def fetch(self) -> None:
-        """Download the weights, and settle what their headers can't tell."""
-        weights = self.weights
-        for file in weights.files:
-            self.location.fetch(file)
-        if self.config.tie_word_embeddings and HEAD in weights:
-            # transformers ties a stored head only if it equals the embedding.
-            if all(map(torch.equal, weights.row_blocks(HEAD), weights.row_blocks(EMBEDDING))):
-                del weights.entries[HEAD]
-            else:
-                self.config.tie_word_embeddings = False
-
-    def with_weights_in(self, folder: Path) -> "Checkpoint":
-        return replace(self, location=locate(folder))
-
-    def describe(self) -> Source:
-        return describe(self.name, self.location.revision, self.config, self.weights)
-
-    def file_stamps(self) -> dict[str, Any]:
-        """Changes whenever the weights do, at no cost."""
-        stats = {file: self.location.fetch(file).stat() for file in self.weights.files}
-        return {"config": self.raw_config, "files": {f: (s.st_size, s.st_mtime_ns) for f, s in stats.items()}}
+    @property
+    def _entry_file(self) -> str | None:
+        named = self.raw_config.get("transformers_weights")
+        return named if isinstance(named, str) else None
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str],
+    model: Name,
+    role: Role = "source",
     *,
-    converted: bool | None = False,
     revision: str | None = None,
+    tokenizer: Name | None = None,
+    config: Name | None = None,
     trust_remote_code: bool = False,
 ) -> Checkpoint:
-    """Open a source, a converted model or, with `converted=None`, either. No weights are downloaded yet."""
+    """`tokenizer` and `config` name other models to take those from. No weights are downloaded yet."""
     location = locate(model, revision)
-    raw = _read_config(location)
+    config_location = location if config is None else _lender(config)
+    raw = _read_config(config_location)
     refuse_quantised(raw, location.name)
-    has_qk_norm = raw.get("model_type") in CONVERTED_TYPES
-    if converted and not has_qk_norm:
-        raise InputError(f"{location.name} is not a converted model.", "Pass a folder that qkconvert wrote.")
-    if converted is False or not has_qk_norm:
-        refuse_unconvertible(raw, location.name)
-        if trust_remote_code and raw.get("auto_map"):
-            cause = f"{location.name} has its own model code (auto_map), which a converted model can't keep."
-            raise InputError(cause, "Leave out --trust-remote-code to treat it as a stock model.")
-    config = resolve(raw, location.name)
-    config.name_or_path = location.name  # transformers picks some models' tokenizer class by name
-    tokenizer = load_tokenizer(location, config, trust_remote_code)
-    check_vocabulary(tokenizer, config)
-    return Checkpoint(location, raw, config, tokenizer, trust_remote_code)
-
-
-def describe(name: str, revision: str | None, config: PreTrainedConfig, tensors: Tensors) -> Source:
-    """Identify a model by its q and k weights, in whatever files they are saved, and prove those finite."""
-    digest = hashlib.sha256()
-    for layer in range(config.num_hidden_layers):
-        for part in ("q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"):
-            if (key := attention_name(layer, part)) in tensors:
-                tensor = tensors.read(key)
-                if not tensor.isfinite().all():
-                    raise InputError(f"{key} holds NaN or infinity.", "Use a checkpoint from before it diverged.")
-                digest.update(tensor[::8].float().cpu().contiguous().numpy().data)
-    return Source(name=name, revision=revision, model_type=config.model_type, digest=digest.hexdigest()[:16])
+    _check_role(raw, location.name, role, trust_remote_code)
+    architecture = resolve(raw, location.name)
+    if not architecture.is_plain_decoder:
+        cause = f"{location.name} has the unsupported model_type '{raw['model_type']}'."
+        raise InputError(cause, "Pass a decoder whose layers all have ordinary attention.")
+    if role != "any" and not (architecture.family.target or architecture.is_target):
+        raise InputError(f"{location.name} has its class's QK-norm turned off.", "Pass a model that has it on.")
+    architecture.config.name_or_path = location.name  # transformers picks some models' tokenizer class by name
+    tokenizer_location = location if tokenizer is None else _lender(tokenizer)
+    loaded = load_tokenizer(tokenizer_location, architecture.config, trust_remote_code)
+    check_vocabulary(loaded, architecture.text)
+    return Checkpoint(location, raw, architecture, loaded, tokenizer_location, config_location, trust_remote_code)
 
 
 def check_vocabulary(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
@@ -151,7 +172,24 @@ def check_vocabulary(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfi
         raise InputError(cause, "Use the tokenizer that the model was trained with.")
 
 
-def _read_config(location: Location) -> dict[str, Any]:
+def _lender(model: Name) -> Location:
+    """A model, or its folder by way of the very file that is wanted from it."""
+    path = Path(model)
+    return locate(path.parent if path.name in ("config.json", "tokenizer.json") and path.is_file() else model)
+
+
+def _check_role(raw: Fields, name: str, role: Role, trust_remote_code: bool) -> None:
+    is_target = text_type(raw, name) in TARGETS
+    if role == "converted" and not is_target:
+        raise InputError(f"{name} is not a converted model.", "Pass a folder that qkconvert wrote.")
+    if role == "source" or (not is_target and (role == "either" or raw["model_type"] not in CONFIG_MAPPING)):
+        refuse_unconvertible(raw, name)
+    if trust_remote_code and raw.get("auto_map") and not is_target and role != "any":
+        cause = f"{name} has its own model code (auto_map), which a converted model can't keep."
+        raise InputError(cause, "Leave out --trust-remote-code to treat it as a stock model.")
+
+
+def _read_config(location: Location) -> Fields:
     if "adapter_config.json" in location.sizes:
         cause = f"{location.name} holds a PEFT adapter (adapter_config.json)."
         raise InputError(cause, "Merge it into its base model with merge_and_unload, save that, and pass it.")
@@ -159,41 +197,5 @@ def _read_config(location: Location) -> dict[str, Any]:
         return read_json(location.fetch("config.json"), MAX_CONFIG_BYTES)
     if any(file.lower().endswith(".gguf") for file in location.sizes):
         raise InputError(f"{location.name} holds only GGUF weights.", UNQUANTISED)
-    raise InputError(f"{location.name} has no config.json.", "Pass a model in transformers' format (save_pretrained).")
-
-
-def _check_tensors(checkpoint: Checkpoint, weights: Weights) -> None:
-    name, stored = checkpoint.name, weights.entries
-    expected = _expected_shapes(checkpoint.config, stored)
-    for key, entry in stored.items():
-        if re.search(r"\.(qweight|qzeros|weight_scale(_inv)?|absmax|SCB)$", key) or (
-            key in expected and not entry.dtype
-        ):
-            raise InputError(f"{name} is quantised ({entry.key}).", UNQUANTISED)
-        if key not in expected and re.search(r"\.(q|k)_(layer)?norm\.", key):
-            raise InputError(f"{name} already has QK-norm ({entry.key}).", "Train it as it is.")
-    for key, shape in expected.items():
-        if key in stored and stored[key].shape != shape:
-            cause = f"{key} of {name} has shape {list(stored[key].shape)}, but the config gives {list(shape)}."
-            raise InputError(cause, _MISMATCH)
-        if key == HEAD and key not in stored and not checkpoint.config.tie_word_embeddings:
-            cause = f"{name} has no {HEAD}, and its embeddings are not tied."
-            raise InputError(cause, "Pass a causal language model, not a bare or a classification model.")
-        optional = key == HEAD or (checkpoint.has_qk_norm and key.endswith("o_proj.bias"))
-        if key not in stored and not optional:
-            raise InputError(f"{name} lacks the tensor {key}.", f"{_MISMATCH} Or else: {RESTORE.lower()}")
-    for key in sorted(stored.keys() - expected.keys()):
-        if key.startswith(("model.", "lm_head.")):
-            cause = f"{name} holds {stored[key].key}, for which its config has no place."
-            raise InputError(cause, f"{_MISMATCH} If the tensor is unused, load the model and save it again.")
-
-
-def _expected_shapes(config: PreTrainedConfig, stored: Container[str]) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, tensor in skeleton(config).state_dict().items():
-        experts = [] if name in stored else expert_parts(name, len(tensor))
-        for parts in experts:
-            shapes |= dict.fromkeys(parts, (tensor.shape[1] // len(parts), tensor.shape[2]))
-        if not experts:
-            shapes[name] = tuple(tensor.shape)
-    return shapes
+    remedy = "Give --config the model that the run began from, or pass a folder written by save_pretrained."
+    raise InputError(f"{location.name} has no config.json.", remedy)

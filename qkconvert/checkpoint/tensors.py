@@ -1,33 +1,100 @@
-"""Weights by name, whether on disk or in a loaded model."""
+"""Weights by name, wherever they are: on disk, in a loaded model, or still to be worked out from others."""
 
-from collections.abc import Iterator
-from typing import Protocol
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ..families.architecture import Architecture
+from ..families.family import Derived
+
 BLOCK_ROWS = 4096
 
 
-class Tensors(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-    def read(self, name: str) -> Tensor: ...
-    def dtype(self, name: str) -> torch.dtype: ...
-    def row_blocks(self, name: str) -> Iterator[Tensor]: ...
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Spec":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-class LiveTensors:
-    def __init__(self, model: nn.Module) -> None:
-        self._tensors = model.state_dict()
+class Tensors:
+    entries: Mapping[str, Spec]
+    unrounded: Collection[str] = ()  # these are read in fp32, and have their entry's dtype only once they are saved
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.entries
+
+    def read(self, name: str) -> Tensor:
+        raise NotImplementedError
+
+    def row_blocks(self, name: str) -> Iterator[Tensor]:
+        """A large matrix, a few rows at a time."""
+        return iter(self.read(name).split(BLOCK_ROWS))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
+
+
+class LiveTensors(Tensors):
+    def __init__(self, model: nn.Module) -> None:
+        self._tensors = model.state_dict()
+        self.entries = {name: Spec.of(tensor) for name, tensor in self._tensors.items()}
 
     def read(self, name: str) -> Tensor:
         return self._tensors[name]
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self._tensors[name].dtype
+
+class Edited(Tensors):
+    """`base` with some tensors added or replaced. Each is made when it is read."""
+
+    def __init__(self, base: Tensors, made: Mapping[str, tuple[Spec, Callable[[], Tensor]]]) -> None:
+        self.base, self.made = base, made
+        self.entries = {**base.entries, **{name: spec for name, (spec, _) in made.items()}}
+
+    def read(self, name: str) -> Tensor:
+        return self.made[name][1]() if name in self.made else self.base.read(name)
 
     def row_blocks(self, name: str) -> Iterator[Tensor]:
-        return iter(self._tensors[name].split(BLOCK_ROWS))
+        return super().row_blocks(name) if name in self.made else self.base.row_blocks(name)
+
+
+class Translated(Edited):
+    """A source's tensors as its target class holds them, rounded as they will be saved. The norms are still absent."""
+
+    def __init__(self, source: Tensors, architecture: Architecture) -> None:
+        self.derived: dict[str, Derived] = {}
+        for name in source.entries:
+            self.derived |= architecture.derive(name) or ({name: Derived(name)} if name in source.unrounded else {})
+        made = {}
+        for name, how in self.derived.items():
+            entry = source.entries[how.source]
+            shape = how(torch.empty(entry.shape, device="meta")).shape
+            made[name] = Spec(tuple(shape), entry.dtype), partial(self._derive, name)
+        super().__init__(source, made)
+        consumed = {how.source for how in self.derived.values()} - self.derived.keys()
+        self.entries = {name: entry for name, entry in self.entries.items() if name not in consumed}
+
+    def how(self, name: str) -> Derived:
+        return self.derived.get(name) or Derived(name)
+
+    def row_blocks(self, name: str) -> Iterator[Tensor]:
+        how = self.derived.get(name)
+        if how is None or how.rows or how.gate_rows:
+            return super().row_blocks(name)
+        return (how(block).to(self.entries[name].dtype) for block in self.base.row_blocks(how.source))
+
+    def _derive(self, name: str) -> Tensor:
+        how = self.derived[name]
+        return how(self.base.read(how.source)).to(self.entries[name].dtype)

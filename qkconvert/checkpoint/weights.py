@@ -1,9 +1,8 @@
-"""A checkpoint's tensors: listed from the files' headers, read one at a time, under Qwen3's names."""
+"""A checkpoint's tensors: listed from the files' headers, read one at a time, under their class's names."""
 
-import math
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -13,34 +12,32 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from ..families.table import UNQUANTISED, standard_name
+from ..families.refusals import UNQUANTISED
 from ..files import RESTORE, read_json
 from .location import Location, hub_failures
-from .tensors import BLOCK_ROWS
+from .tensors import BLOCK_ROWS, Spec, Tensors
 
 # In the order in which transformers prefers them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
+DTYPES |= {"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 RECOMPUTED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Entry(Spec):
     file: str
     key: str  # its name in that file
-    shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None for anything but a plain float
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 1)
 
 
-class Weights:
-    def __init__(self, location: Location, entry_file: str | None = None) -> None:
-        self.location = location
+class Weights(Tensors):
+    entries: dict[str, Entry]
+
+    def __init__(self, location: Location, name_of: Callable[[str], str], entry_file: str | None = None) -> None:
+        self.location, self._name_of = location, name_of
         self.files, listed = weight_files(location, entry_file)
-        self.entries: dict[str, Entry] = {}
+        self.entries = {}
         self._unmappable: dict[str, dict[str, Tensor]] = {}
         for file in self.files:
             for entry in self._list(file):
@@ -58,9 +55,6 @@ class Weights:
         weights.location, weights.files, weights.entries = location, files, entries
         return weights
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.entries
-
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
         if not entry.file.endswith(".safetensors"):
@@ -68,11 +62,7 @@ class Weights:
         with self._open(entry.file) as file:
             return file.get_tensor(entry.key)
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self.entries[name].dtype or torch.uint8
-
     def row_blocks(self, name: str) -> Iterator[Tensor]:
-        """A large matrix, a few rows at a time."""
         entry = self.entries[name]
         for start in range(0, entry.shape[0], BLOCK_ROWS):
             rows = slice(start, min(start + BLOCK_ROWS, entry.shape[0]))
@@ -84,7 +74,7 @@ class Weights:
             yield block
 
     def _add(self, entry: Entry) -> None:
-        name = standard_name(entry.key)
+        name = self._name_of(entry.key)
         if twin := self.entries.get(name):
             cause = f"{name} is stored twice, in {twin.file} and in {entry.file}."
             raise InputError(cause, "Remove the files left by an earlier save, or save the model to a fresh folder.")
@@ -93,14 +83,19 @@ class Weights:
     def _list(self, file: str) -> list[Entry]:
         if not file.endswith(".safetensors"):
             tensors = self._unpickle(file).items()
-            return [Entry(file, k, tuple(t.shape), t.dtype if t.dtype in FLOATS.values() else None) for k, t in tensors]
+            return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in tensors]
         if self.location.repo and not self.location.is_fetched(file):
             with hub_failures(self.location.repo):
                 header = hub.parse_safetensors_file_metadata(self.location.repo, file, revision=self.location.revision)
-            return [Entry(file, k, tuple(t.shape), FLOATS.get(t.dtype)) for k, t in header.tensors.items()]
+            return [Entry(tuple(t.shape), self._dtype(t.dtype), file, k) for k, t in header.tensors.items()]
         with self._open(file) as opened:
             slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118 - not a dict
-            return [Entry(file, k, tuple(t.get_shape()), FLOATS.get(t.get_dtype())) for k, t in slices.items()]
+            return [Entry(tuple(t.get_shape()), self._dtype(t.get_dtype()), file, k) for k, t in slices.items()]
+
+    def _dtype(self, code: str) -> torch.dtype:
+        if code not in DTYPES:
+            raise InputError(f"{self.location.name} is quantised ({code}).", UNQUANTISED)
+        return DTYPES[code]
 
     def _open(self, file: str) -> safe_open:
         path = self.location.fetch(file)

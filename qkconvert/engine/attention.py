@@ -1,56 +1,106 @@
-"""What a layer's attention does, recomputed from q and k. Shapes: H heads, T tokens, d head size."""
+"""The attention function that transformers' layers call here. It shows q and k as they meet, to whoever asks.
 
-from collections.abc import Iterator
+No mask or matrix of logits is ever held for a whole window. Shapes: B windows, H heads, K key heads, T tokens.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
-from .decoder import Layer
-
+NAME = "qkconvert"
+_QUERIES_PER_CHUNK = 512
 _LOGITS_PER_CHUNK = 2**23  # a whole window of 8,192 tokens and 32 heads would take 8.6 GB
-_ROUNDING = 1 + 1e-5  # keeps the ceiling a true bound in fp32
 
 
-def queries_and_keys(layer: Layer, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """As they meet in the dot product, after any norm and RoPE: [H, T, d] each."""
-    attention, x = layer.attention, layer.attention_input(hidden)
-    q, k = (proj(x).unflatten(-1, (-1, attention.head_dim)) for proj in (attention.q_proj, attention.k_proj))
-    if hasattr(attention, "q_norm"):
-        q, k = attention.q_norm(q), attention.k_norm(k)
-    q, k = apply_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), *layer.rope(x))
-    return q[0], k[0]
+class Mask:
+    """Which keys a query sees, by the model's own rule, worked out for a few queries at a time."""
+
+    def __init__(self, **rule: Any) -> None:
+        self._rule, self._window = rule, rule.get("local_size")
+
+    @property
+    def is_causal(self) -> bool:
+        within_window = self._window is None or self._rule["kv_length"] < self._window
+        return bool(self._rule["allow_is_causal_skip"] and within_window)
+
+    def keys_for(self, queries: slice) -> slice:
+        return slice(max(0, queries.start - self._window) if self._window else 0, queries.stop)
+
+    def visible(self, queries: slice, keys: slice) -> Tensor:
+        part = {"q_offset": queries.start, "q_length": queries.stop - queries.start}
+        part |= {"kv_offset": keys.start, "kv_length": keys.stop - keys.start}
+        return sdpa_mask(**self._rule | part | {"batch_size": 1, "allow_is_causal_skip": False})[0, 0]
+
+    def chunks(self, size: int) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Queries, the keys that they may see, and which of those each does."""
+        tokens = self._rule["q_length"]
+        for start in range(0, tokens, size):
+            queries = slice(start, min(start + size, tokens))
+            keys = self.keys_for(queries)
+            yield queries, keys, self.visible(queries, keys)
 
 
-def logit_chunks(layer: Layer, q_HTd: Tensor, k_HTd: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """For a few queries at a time, their logits [H, queries, keys] and which of those are visible."""
-    heads, tokens, dim = q_HTd.shape
-    visible = layer.visible(q_HTd[:1])
-    step = max(1, min(128, _LOGITS_PER_CHUNK // (heads * tokens)))
-    for start in range(0, tokens, step):
-        end = min(start + step, tokens)
-        grouped = q_HTd[:, start:end].reshape(len(k_HTd), -1, dim) * layer.attention.scaling
-        yield (grouped @ k_HTd[:, :end].mT).view(heads, end - start, end), visible[start:end, :end]
+@dataclass(frozen=True)
+class Sight:
+    """One window's queries and keys, after any norm and RoPE."""
+
+    q_HTd: Tensor
+    k_KTd: Tensor
+    scaling: float
+    mask: Mask
+
+    def logit_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """For a few queries at a time, their logits [H, queries, keys] and which of those are visible."""
+        heads, tokens, dim = self.q_HTd.shape
+        for queries, keys, visible in self.mask.chunks(max(1, min(128, _LOGITS_PER_CHUNK // (heads * tokens)))):
+            grouped = self.q_HTd[:, queries].reshape(len(self.k_KTd), -1, dim) * self.scaling
+            yield (grouped @ self.k_KTd[:, keys].mT).view(heads, *visible.shape), visible
+
+    def peak(self) -> Tensor:
+        return torch.stack([logits.mul_(visible).abs_().max() for logits, visible in self.logit_chunks()]).max()
 
 
-def peak_logit(layer: Layer, hidden: Tensor) -> float:
-    chunks = logit_chunks(layer, *queries_and_keys(layer, hidden))
-    return max(logits.mul_(visible).abs_().max().item() for logits, visible in chunks)
+Observer = Callable[[Sight], object]
+# For the layer that is running: what to multiply its queries by, as [H, 1, d], and whom to show them.
+running: ContextVar[tuple[Tensor | None, Observer | None]] = ContextVar("running", default=(None, None))
 
 
-def logit_ceiling(layer: Layer) -> float:
-    """The largest logit that any input can give."""
-    attention, config = layer.attention, layer.decoder.config
-    q = _reach(attention.q_norm, config.num_attention_heads, layer)
-    k = _reach(attention.k_norm, config.num_key_value_heads, layer)
-    product = q.unflatten(0, (len(k), -1)) * k[:, None]
-    return product.max().item() * attention.scaling * layer.decoder.rotary.attention_scaling**2 * _ROUNDING
+def _attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Mask, scaling: float | None = None, **options: Any
+) -> tuple[Tensor, None]:
+    (cooling, observe), mask, scaling = running.get(), attention_mask, scaling or q.shape[-1] ** -0.5
+    if cooling is not None:
+        q = q * cooling.to(q.dtype)
+    if observe:
+        for q_HTd, k_KTd in zip(q, k, strict=True):
+            observe(Sight(q_HTd, k_KTd, scaling, mask))
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+        if options.get("softcap") is not None or options.get("s_aux") is not None:  # SDPA has neither
+            visible = mask.visible(*[slice(0, q.shape[2])] * 2) if visible is None else visible
+            eager = sys.modules[type(module).__module__].eager_attention_forward
+            return eager(module, q, k, v, torch.where(visible, 0, -torch.inf), scaling=scaling, **options)[0]
+        groups = q.shape[1] // k.shape[1]
+        if q.device.type != "cpu":  # with grouped keys in fp32, CUDA falls back to building the whole matrix
+            k, v, groups = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1), 1
+        plain: Any = SimpleNamespace(num_key_value_groups=groups, is_causal=True)
+        return sdpa_attention_forward(plain, q, k, v, visible, scaling=scaling)[0]
+
+    if mask.is_causal:
+        return kernel(q, k, v, None), None
+    chunks = mask.chunks(_QUERIES_PER_CHUNK)
+    parts = [kernel(q[:, :, asked], k[:, :, keys], v[:, :, keys], seen[None, None]) for asked, keys, seen in chunks]
+    return torch.cat(parts, 1), None
 
 
-def _reach(norm: Any, heads: int, layer: Layer) -> Tensor:
-    """The greatest length that the norm lets each RoPE pair of each head take: [H, d / 2]."""
-    dim = layer.attention.head_dim
-    gains = norm(torch.full((1, 1, heads, dim), 2.0**20, device=layer.decoder.device))[0, 0].abs()
-    spans_heads = getattr(layer.decoder.config, "qk_norm_style", None) == "full-width"
-    return gains.view(heads, 2, -1).amax(1) * (heads * dim if spans_heads else dim) ** 0.5
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, Mask)

@@ -1,94 +1,130 @@
-"""Compare two checkpoints on disk, a source and its converted model, one layer at a time."""
+"""Compare two checkpoints on disk, a source and its converted model."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import ValidationError
 
+from ..checkpoint.config import resolve
 from ..checkpoint.folder import Checkpoint
+from ..checkpoint.tensors import Translated
 from ..errors import InputError
-from ..families.table import translate
-from ..names import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
-from ..progress import progress
-from ..results.record import Ballast, Fidelity, LayerReport
+from ..families.architecture import fused_name
+from ..families.translation import converted_fields, translate
+from ..options import TextOptions
+from ..results.record import MEASURES, Ballast, Checked, LayerCooling, Result
 from ..text.windows import Window
-from .decoder import Decoder
-from .head import Scores
-from .selfcheck import SelfCheck
+from .model import Layer, Model
+from .readout import Scores
+from .selfcheck import LayerCheck, SelfCheck
+from .walk import Walk
 
 _SHAPE = (
-    "num_hidden_layers",
-    "intermediate_size",
-    "num_experts",
-    "attention_bias",
-    "hidden_size",
-    "vocab_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size", "num_experts", "attention_bias"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
 # What a trainer may change without changing any logit, and what other keys imply.
 _INCIDENTAL = {
     *("architectures", "model_type", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "attention_dropout"),
     *("tie_word_embeddings", "max_window_layers", "initializer_range", "output_router_logits", "router_aux_loss_coef"),
+    *("qk_norm_ballast", "qk_norm_cooling", "transformers_version", "dtype"),
 }
+
+
+class RecordedCooling(Result):
+    max_logit: float
+    layers: dict[int, LayerCooling]
+
+
+def recorded_cooling(converted: Checkpoint) -> RecordedCooling | None:
+    """From the config, which even a patched model keeps."""
+    try:
+        recorded = converted.raw_config.get("qk_norm_cooling")
+        return None if recorded is None else RecordedCooling.model_validate(recorded)
+    except ValidationError:
+        cause = f"qk_norm_cooling in the config of {converted.name} is damaged."
+        raise InputError(cause, "Restore config.json, or convert again.") from None
 
 
 def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
     """The config keys that the conversion should have set otherwise. Raises if the two aren't even of one shape."""
-    expected = translate(source.config)
-    changed = [
-        k for k, value in expected.items() if k not in _INCIDENTAL and getattr(converted.config, k, None) != value
-    ]
-    if hasattr(converted.config, "num_experts_per_tok") != ("num_experts" in expected):
-        changed.append("num_experts")
-    if unlike := [key for key in changed if key in _SHAPE]:
-        cause = f"{converted.name} was not converted from {source.name}: they differ in {unlike[0]}."
+    expected, found = resolve(converted_fields(source.architecture, source.raw_config, "qwen3")), converted.architecture
+    keys = [key for key in translate(source.architecture) if key not in _INCIDENTAL]
+    changed = [key for key in keys if _setting(expected.text, key) != _setting(found.text, key)]
+    unlike = [key for key in changed if key in _SHAPE] + ["their kind"] * (expected.task != found.task)
+    if unlike or _layer_tensors(expected) != _layer_tensors(found):
+        cause = f"{converted.name} was not converted from {source.name}: they differ in {[*unlike, 'their layers'][0]}."
         raise InputError(cause, "Name the model that it was converted from.")
     return changed
 
 
+def _setting(config: Any, key: str) -> Any:
+    value = getattr(config, key, None)
+    return {k: v for k, v in value.items() if k != "type"} if key == "rope_parameters" and value else value
+
+
+def _layer_tensors(architecture: Any) -> set[str]:
+    return {name for name in architecture.layers_of(architecture.skeleton)[0].state_dict() if not _may_change(name)}
+
+
+def _may_change(name: str) -> bool:
+    return "self_attn.q_" in name or "self_attn.k_" in name
+
+
 def changed_tensors(source: Checkpoint, converted: Checkpoint) -> Iterator[str]:
     """Among those that neither converting nor healing changes."""
-    for name in (EMBEDDING, FINAL_NORM, HEAD):
-        blocks = (c.weights.row_blocks(name if name in c.weights else EMBEDDING) for c in (source, converted))
-        if not all(_same(a, b) for a, b in zip(*blocks, strict=True)):
+    architecture, cpu = converted.architecture, torch.device("cpu")
+    expected = Translated(source.tensors, source.architecture)
+    sides = [Model(architecture, tensors, cpu) for tensors in (expected, converted.tensors)]
+    shapes = architecture.skeleton.state_dict()
+    for name in dict.fromkeys([*shapes, *map(fused_name, expected.entries)]):
+        if name.startswith(architecture.trunk) and _may_change(name):
+            continue
+        if name in (architecture.embedding, architecture.head):
+            one, other = (m.tensors.row_blocks(name if name in m.tensors else architecture.embedding) for m in sides)
+            is_same = all(_same(a, b) for a, b in zip(one, other, strict=True))
+        elif name in shapes:
+            is_same = _same(*(side.read(name, shapes[name].shape) for side in sides))
+        else:  # such as a value head
+            is_same = name in converted.tensors and _same(*(side.tensors.read(name) for side in sides))
+        if not is_same:
             yield name
-    decoders = [Decoder(c.config, c.weights, torch.device("cpu")) for c in (source, converted)]
-    for index in range(decoders[0].depth):
-        for name, shape in decoders[1].shapes(index).items():
-            may_change = name.startswith(("self_attn.q_", "self_attn.k_"))
-            if not may_change and not _same(*(decoder.read(index, name, shape) for decoder in decoders)):
-                yield layer_prefix(index) + name
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and torch.equal(a.float(), b.float())
 
 
-@torch.no_grad()
 def compare(
     source: Checkpoint,
     converted: Checkpoint,
     windows: Sequence[Window],
+    options: TextOptions,
     scratch: Path,
     device: torch.device,
-) -> tuple[Fidelity, list[LayerReport], list[Scores]]:
-    decoders = [Decoder(checkpoint.config, checkpoint.weights, device) for checkpoint in (source, converted)]
-    check, layers = SelfCheck(scratch, windows, *decoders), []
-    check.start()
-    with progress("Checking layers", decoders[0].depth) as advance:
-        for index in range(decoders[0].depth):
-            layers.append(
-                check.step(decoders[0].layer(index), decoders[1].layer(index), _recorded_ballast(converted, index))
-            )
-            check.forget(index)
-            advance()
-    fidelity, scores = check.finish()
-    return fidelity, layers, scores
+) -> tuple[Checked, list[Scores]]:
+    before, after = (Model(checkpoint.architecture, checkpoint.tensors, device) for checkpoint in (source, converted))
+    walk, recorded = Walk("Checking layers", before, scratch), recorded_cooling(converted)
+    check = SelfCheck(walk, windows, after, cools=recorded is not None)
+
+    def visit(layer: Layer) -> LayerCheck:
+        cooling = (recorded and recorded.layers.get(layer.index)) or LayerCooling()
+        return check.step(layer, after.layer(layer.index), cooling, recorded_ballast(converted, layer.index))
+
+    layers = walk.run(visit)
+    fidelity, scores = check.fidelity()
+    checked = Checked(
+        fidelity=fidelity,
+        layers=[layer.report for layer in layers],
+        max_kl=options.limit(MEASURES[source.architecture.task.readout].limit),
+        cooling=check.cooling(recorded.max_logit if recorded else None, layers),
+    )
+    return checked, scores
 
 
-def _recorded_ballast(converted: Checkpoint, layer: int) -> Ballast:
+def recorded_ballast(converted: Checkpoint, layer: int) -> Ballast:
     try:
         return Ballast.model_validate(converted.raw_config["qk_norm_ballast"][layer])
     except (LookupError, TypeError, ValueError):  # a note for people, which nothing relies on

@@ -1,147 +1,136 @@
-"""The layer loop that `convert` and `patch` share: fit a layer, check it as it will be saved, move on."""
+"""What `convert` and `patch` share: fit a layer, check it as it will be saved, keep its new tensors, move on."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from pydantic import BaseModel
-from torch import Tensor, nn
+from pydantic import TypeAdapter
+from torch import Tensor
 
+from ..checkpoint.tensors import Edited, Translated
 from ..devices import fast_matmuls
 from ..errors import InputError
-from ..files import replacing
-from ..fit.channel import Context
-from ..fit.heads import Heads
-from ..fit.layer import Fitted, fit_ballast, fit_gains_only
-from ..names import attention_name, layer_prefix
+from ..families.architecture import Architecture, fused_name
+from ..families.family import Fields
+from ..fit.layer import Fitted
 from ..options import FitOptions
-from ..progress import progress, warn
-from ..results.record import Ballast, LayerReport, Report, Source
-from ..text.selection import WINDOW, Corpus
-from .decoder import Decoder, Layer
-from .selfcheck import SelfCheck
-from .states import Stream
+from ..results.record import MEASURES, Ballast, LayerCooling, Report, Source
+from ..text.selection import Corpus
+from .capping import cool_heads, lower_gains
+from .fitting import LayerFit
+from .kept import Kept
+from .model import Layer, Model
+from .selfcheck import LayerCheck, SelfCheck
+from .survey import lowest_free_cap, survey_caps
+from .walk import Walk
 
-_SAMPLE_WINDOWS = 12
 
-
-class _Journal(BaseModel):
-    """The layers that are done. The streams' files for the next one are whole whenever this is saved."""
-
-    layers: list[LayerReport] = []
-    offset_layers: list[int] = []
+class _Note(LayerCheck):
+    removed_offsets: bool
 
 
 @dataclass(frozen=True)
+class Converted:
+    report: Report
+    tensors: Edited  # all of the converted model's, read from the source and the scratch folder when asked for
+    translated: Translated
+    kept: Kept
+
+    def changes(self) -> dict[str, Tensor]:
+        """The tensors that are not the source's as they were."""
+        return {name: self.tensors.read(name) for name in {*self.tensors.made, *self.translated.made}}
+
+    def config_notes(self) -> Fields:
+        """For the config, where they outlive `save_pretrained`."""
+        notes: Fields = {"qk_norm_ballast": [layer.ballast.model_dump() for layer in self.report.layers]}
+        if cooling := self.report.cooling:
+            notes["qk_norm_cooling"] = cooling.model_dump(mode="json", include={"max_logit", "layers"})
+        return notes
+
+
 class Conversion:
-    source: Decoder
-    target: Decoder  # the converted config, over the source's tensors
-    corpus: Corpus
-    options: FitOptions
-    scratch: Path
+    """It carries on from whatever `scratch` has on record."""
 
-    @torch.no_grad()
-    def run(self, keep: Callable[[int, dict[str, Tensor]], None], origin: Source, warnings: list[str]) -> Report:
-        """Hand each layer's new tensors to `keep`, starting after the last layer that `scratch` has on record."""
-        calibration = Stream(self.scratch, "calibration", self.corpus.windows, self.source)
-        check = SelfCheck(self.scratch, self.corpus.held_out, self.source, self.target)
-        path = self.scratch / "journal.json"
-        journal = _Journal.model_validate_json(path.read_bytes()) if path.exists() else _Journal()
-        done = len(journal.layers)
-        if not done:
-            calibration.start()
-            check.start()
+    def __init__(self, source: Model, target: Architecture, corpus: Corpus, options: FitOptions, scratch: Path) -> None:
+        self._source, self._corpus, self._options = source, corpus, options
+        self._translated = Translated(source.tensors, source.architecture)
+        self._target = Model(target, self._translated, source.device)
+        self._cap = self._choose_cap(scratch)
+        self._walk, self._kept = Walk("Converting layers", source, scratch), Kept(scratch, target)
+        self._calibration = self._walk.stream("calibration", corpus.windows)
+        self._check = SelfCheck(self._walk, corpus.held_out, self._target, cools=self._cap is not None)
 
-        with progress("Converting layers", self.source.depth, done) as advance:
-            for index in range(done, self.source.depth):
-                keep(index, self._convert_layer(index, calibration, check, journal))
-                with replacing(path) as scratch:
-                    scratch.write_text(journal.model_dump_json())
-                calibration.forget(index)
-                check.forget(index)
-                advance()
-
+    def run(self, origin: Source) -> Converted:
+        notes = self._walk.run(self._convert_layer, journal=TypeAdapter(list[_Note]))
         report = Report(
-            fidelity=check.finish()[0],
-            layers=journal.layers,
-            max_kl=self.options.kl_limit,
+            fidelity=self._check.fidelity()[0],
+            layers=[note.report for note in notes],
+            max_kl=self._options.limit(MEASURES[self._source.architecture.task.readout].limit),
+            cooling=self._check.cooling(self._cap, notes),
             source=origin,
-            options=self.options,
-            calibration=self.corpus.used(),
+            options=self._options,
+            calibration=self._corpus.used(),
+            warnings=_offset_warning([index for index, note in enumerate(notes) if note.removed_offsets]),
         )
-        late = _offset_warning(journal.offset_layers) + report.doubts()
-        for warning in late:
-            warn(warning)
-        return report.model_copy(update={"warnings": warnings + late})
+        return Converted(report, self._kept.over(self._translated), self._translated, self._kept)
 
-    def _convert_layer(self, index: int, calibration: Stream, check: SelfCheck, journal: _Journal) -> dict[str, Tensor]:
-        layer = self.source.layer(index)
-        fitted = self._fit(layer, calibration)
-        saved = self._as_saved(index, fitted.tensors)
-        converted = self.target.layer(index, layer.module.state_dict() | saved)
+    def _choose_cap(self, scratch: Path) -> float | None:
+        if self._options.max_logit != "auto":
+            return self._options.max_logit
+        return lowest_free_cap(survey_caps(self._source, self._corpus.held_out, self._options, scratch))
+
+    def _convert_layer(self, layer: Layer) -> _Note:
+        fitted, cooling = self._fit(layer)
+        saved = self._as_saved(layer, fitted)
+        self._kept.add(layer.index, saved, fitted.maps)
         q_channels, k_channels = (c[:1] if len(set(c)) == 1 else c for c in fitted.channels)
-        journal.layers.append(check.step(layer, converted, Ballast(q_channels=q_channels, k_channels=k_channels)))
-        if fitted.removed_offsets:
-            journal.offset_layers.append(index)
-        if index + 1 < self.source.depth and self.options.init != "ones":  # otherwise no fit needs these states
-            with fast_matmuls(self.source.device):
-                calibration.advance(index, layer)
-        return {layer_prefix(index) + name: tensor for name, tensor in saved.items()}
+        ballast = Ballast(q_channels=q_channels, k_channels=k_channels)
+        check = self._check.step(layer, self._converted(layer, saved), cooling, ballast)
+        if layer.index + 1 < self._source.architecture.depth and self._options.init != "ones":  # else no fit needs it
+            with fast_matmuls(self._source.device):
+                self._calibration.advance(layer.cooled(cooling))
+        return _Note(**dict(check), removed_offsets=fitted.removed_offsets)
 
-    def _fit(self, layer: Layer, calibration: Stream) -> Fitted:
-        attention, options = layer.attention, self.options
-        has_bias = attention.q_proj.bias is not None
-
-        def prepared(hidden: Tensor) -> Tensor:
-            x_TD = layer.attention_input(hidden)[0]
-            if not x_TD.sum().isfinite():
-                cause = f"The input of layer {layer.index} holds NaN or infinity, from its norm or the embedding."
-                raise InputError(cause, "Use a checkpoint that runs with finite values.")
-            return nn.functional.pad(x_TD, (0, 1), value=1) if has_bias else x_TD
-
-        def inputs() -> Any:
-            return map(prepared, calibration.at(layer.index))
-
-        q, k, v = (
-            _by_head(proj, attention.head_dim) for proj in (attention.q_proj, attention.k_proj, attention.v_proj)
+    def _fit(self, layer: Layer) -> tuple[Fitted, LayerCooling]:
+        fit, ceiling = (
+            LayerFit(layer, self._translated, self._calibration, self._options),
+            partial(self._ceiling, layer),
         )
-        heads = Heads(q, k, has_bias)
-        if options.init != "ballast":
-            return fit_gains_only(heads, inputs, style=options.style, measured=options.init == "rms")
+        if self._cap is None:
+            return fit.fit(), LayerCooling()
+        if self._source.architecture.has_qk_norm:
+            return lower_gains(layer, self._calibration.call(0, layer), ceiling, self._cap)
+        if self._options.init != "ones":
+            return cool_heads(fit, ceiling, self._cap)
+        if (fresh := ceiling(fitted := fit.fit())) > self._cap:
+            raise InputError(f"Fresh norms have a ceiling of {fresh:.3g}.", "Raise --max-logit, or leave out --init.")
+        return fitted, LayerCooling()
 
-        count = len(calibration.windows)
-        chosen = sorted({i * count // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)})
-        sample = [prepared(calibration.read(layer.index, window)[:, :WINDOW]) for window in chosen]
-        longest = max(sample, key=len)[None]
-        cos, sin = (part[0, :, : attention.head_dim // 2] for part in layer.rope(longest))
-        o = attention.o_proj.weight.T.unflatten(0, (-1, attention.head_dim))
-        context = Context(v, o, cos, sin, layer.visible(longest), attention.scaling)
-        eps = self.source.config.rms_norm_eps
-        return fit_ballast(heads, context, inputs, sample, style=options.style, headroom=options.headroom, eps=eps)
+    def _ceiling(self, layer: Layer, fitted: Fitted) -> float:
+        return self._check.ceiling(self._converted(layer, self._as_saved(layer, fitted)))
 
-    def _as_saved(self, index: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Rounded to the dtype of the tensor that each replaces, and gains to that of q_proj."""
-        saved = {}
-        for part, tensor in tensors.items():
-            name = attention_name(index, part if "_proj" in part else "q_proj.weight")
-            saved[f"self_attn.{part}"] = rounded = tensor.to(self.source.tensors.dtype(name)).cpu().contiguous()
-            if not rounded.isfinite().all():
-                cause = f"The new {attention_name(index, part)} is not finite in {rounded.dtype}."
-                raise InputError(cause, "Check that layer for NaN or huge values, or save the source in bfloat16.")
+    def _as_saved(self, layer: Layer, fitted: Fitted) -> dict[str, Tensor]:
+        """In the target's form, and rounded to the dtype of the tensor that each replaces, or else of q_proj."""
+        target, saved = self._target.architecture, {}
+        path, entries = target.attention_path(layer.index), self._translated.entries
+        for part, tensor in fitted.tensors.items():
+            name = path + part
+            tensor = tensor - target.family.gain_offset if "_norm." in part else tensor
+            dtype = entries[name if name in entries else f"{path}q_proj.weight"].dtype
+            saved[name] = self._translated.how(name).with_gates(tensor).to(dtype).contiguous()
+        if not torch.stack([tensor.isfinite().all() for tensor in saved.values()]).all():
+            name = next(name for name, tensor in saved.items() if not tensor.isfinite().all())
+            cause = f"The new {name} is not finite in {saved[name].dtype}."
+            raise InputError(cause, "Check that layer for NaN or huge values, or save the source in bfloat16.")
         return saved
 
-
-def ballast_fields(report: Report) -> dict[str, Any]:
-    """For the config, where the channels outlive `save_pretrained`."""
-    return {"qk_norm_ballast": [layer.ballast.model_dump() for layer in report.layers]}
-
-
-def _by_head(linear: nn.Linear, head_dim: int) -> Tensor:
-    """A copy of the weight as [heads, head_dim, inputs], with any bias as its last column."""
-    columns = [linear.weight] if linear.bias is None else [linear.weight, linear.bias[:, None]]
-    return torch.cat(columns, 1).unflatten(0, (-1, head_dim))
+    def _converted(self, layer: Layer, saved: dict[str, Tensor]) -> Layer:
+        """It shares the tensors that the target takes as they are."""
+        path = self._source.architecture.layer_path(layer.index)
+        changed = {fused_name(name) for name in self._translated.derived if name.startswith(path)}
+        shared = {name: tensor for name, tensor in layer.module.state_dict().items() if path + name not in changed}
+        return self._target.layer(layer.index, shared | {name.removeprefix(path): t for name, t in saved.items()})
 
 
 def _offset_warning(layers: list[int]) -> list[str]:

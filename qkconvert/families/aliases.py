@@ -28,5 +28,15 @@ ALIASES = {
     "ministral-8b": "mistralai/Ministral-8B-Instruct-2410",  # published only as a chat model
     "ministral-8b-instruct": "mistralai/Ministral-8B-Instruct-2410",
     **_series("mixtral-{}", "mistralai/Mixtral-{}{}-v0.1", "8x7B 8x22B"),
+    "qwen1.5-moe-a2.7b": "Qwen/Qwen1.5-MoE-A2.7B",
+    "qwen1.5-moe-a2.7b-instruct": "Qwen/Qwen1.5-MoE-A2.7B-Chat",
+    **_series("qwen2-{}", "Qwen/Qwen2-{}{}", "57B-A14B"),
+    **{f"granite-3.3-{size}": f"ibm-granite/granite-3.3-{size}-base" for size in ("2b", "8b")},
+    **{f"granite-3.3-{size}-instruct": f"ibm-granite/granite-3.3-{size}-instruct" for size in ("2b", "8b")},
+    **{f"phi-3-{size}": f"microsoft/Phi-3-{size}-4k-instruct" for size in ("mini", "medium")},
+    **{f"phi-{size}-mini": f"microsoft/Phi-{size}-mini-instruct" for size in ("3.5", "4")},
+    "phi-4": "microsoft/phi-4",
+    "smollm3-3b": "HuggingFaceTB/SmolLM3-3B-Base",
+    "smollm3-3b-instruct": "HuggingFaceTB/SmolLM3-3B",
     **_series("smollm2-{}", "HuggingFaceTB/SmolLM2-{}{}", "135M 360M 1.7B"),
 }

@@ -13,23 +13,26 @@ def runtime_problems(config: dict[str, Any], stores_output_bias: bool) -> dict[s
         for runtime in runtimes:
             problems[runtime].append(problem)
 
-    if "qk_norm_style" in config:
-        add("has no class for this style of norm", *RUNTIMES[1:])
+    if "auto_map" in config:
+        add("has no class for this model", *RUNTIMES[1:])
+        return problems
+    if config["model_type"] not in ("qwen3", "qwen3_moe") or not config["architectures"][0].endswith("ForCausalLM"):
+        add(f"is unchecked with this use of {config['architectures'][0]}", *RUNTIMES[1:])
         return problems
     if config.get("attention_bias"):
         add("fails to load attention biases", "mlx-lm")
     if stores_output_bias:
         add("silently drops o_proj.bias", "vLLM")
         add("fails to load o_proj.bias", "llama.cpp")
-    rope = (config.get("rope_parameters") or {}).get("rope_type", "default")
+    rope = (config.get("rope_parameters") or config.get("rope_scaling") or {}).get("rope_type", "default")
     if rope == "llama3":
         add("silently ignores llama3 RoPE scaling", "llama.cpp", *["mlx-lm"] * ("moe" in config["model_type"]))
     elif rope != "default":
         add(f"is unchecked with {rope} RoPE scaling", *RUNTIMES[1:])
-    if config.get("use_sliding_window"):
+    if config.get("use_sliding_window") and config["sliding_window"] < config["max_position_embeddings"]:
         add(f"silently ignores the sliding window of {config['sliding_window']:,} tokens", *RUNTIMES[2:])
-        if len(set(config.get("layer_types") or ())) > 1:
-            add("needs the sliding window on all layers or none", "vLLM")
+        if len(set(config.get("layer_types") or ())) > 1 or config.get("max_window_layers"):
+            add("silently ignores a sliding window that only some layers have", "vLLM")
     return problems
 
 

@@ -5,6 +5,7 @@ V counts normalised vectors, and C the choices of headroom.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -104,12 +105,16 @@ class _Regression:
     """Weighted ridge regression. A bias goes unpenalised, which is the same as centring."""
 
     def __init__(self, gram: Tensor, targets: int, has_bias: bool) -> None:
-        self._gram, self._moment_DV, self._target_square = gram, gram.new_zeros(len(gram), targets), 0.0
+        self._gram, self._moment_DV, self._squares = gram, gram.new_zeros(len(gram), targets), list[Tensor]()
         self._penalised = slice(-1 if has_bias else None)
 
     def add(self, x_TD: Tensor, target_TV: Tensor, weight_T1: Tensor) -> None:
         self._moment_DV.addmm_(x_TD.T, weight_T1 * target_TV)
-        self._target_square += (weight_T1 * target_TV**2).sum().item()
+        self._squares.append((weight_T1 * target_TV**2).sum())
+
+    @cached_property
+    def _target_square(self) -> float:
+        return sum(torch.stack(self._squares).tolist())
 
     def shortest_good_rows(self) -> Tensor:
         rows_DV, least_error = self._solve(_RIDGES[-1])

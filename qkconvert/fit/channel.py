@@ -28,6 +28,11 @@ class Context:
     visible_TT: Tensor
     scaling: float
 
+    @property
+    def radians_P(self) -> Tensor:
+        """How far RoPE turns each pair from one token to the next."""
+        return torch.atan2(self.sin_TP[1], self.cos_TP[1])
+
 
 @dataclass(frozen=True)
 class Costs:

@@ -1,9 +1,11 @@
-"""A layer's q and k weights, and the changes to them that attention can't see."""
+"""A layer's q and k weights, and the changes to their rows."""
 
-from dataclasses import dataclass
+import itertools
 
 import torch
 from torch import Tensor
+
+from .maps import RowMap
 
 _STILL_RADIANS, _STILL_TOKENS = 0.05, 512
 _OFFSET_DEVIATIONS = 8
@@ -14,18 +16,43 @@ def project(x_TD: Tensor, w_HdD: Tensor) -> Tensor:
     return (x_TD @ w_HdD.flatten(0, 1).T).unflatten(-1, w_HdD.shape[:2])
 
 
-@dataclass(frozen=True)
 class Heads:
-    """The methods change the weights in place."""
+    """The methods change the weights in place, and keep count of what they did to the rows."""
 
-    q_HdD: Tensor
-    k_KdD: Tensor
-    has_bias: bool
+    def __init__(self, q_HdD: Tensor, k_KdD: Tensor, has_bias: bool) -> None:
+        self.q_HdD, self.k_KdD, self.has_bias = q_HdD, k_KdD, has_bias
+        identity = torch.eye(q_HdD.shape[1], device=q_HdD.device)
+        self.maps = [
+            RowMap(identity.repeat(len(w), 1, 1), w.new_zeros(w.shape[:2], dtype=torch.bool)) for w in (q_HdD, k_KdD)
+        ]
 
-    @property
-    def by_key_head(self) -> tuple[Tensor, Tensor]:
-        """Views of q and k as [K, heads that share that key head, d, D]."""
-        return self.q_HdD.unflatten(0, (len(self.k_KdD), -1)), self.k_KdD[:, None]
+    def _by_key_head(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Views as [K, heads that share that key head, d, ...]."""
+        return q.unflatten(0, (len(k), -1)), k[:, None]
+
+    def _weights_and_maps(self) -> list[tuple[Tensor, Tensor]]:
+        """A map's rows change just as the weight's do."""
+        return [self._by_key_head(self.q_HdD, self.k_KdD), self._by_key_head(*(m.matrix_Hdd for m in self.maps))]
+
+    def pair_squares(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean squared length of each RoPE pair of q and of k: [K, heads that share that key head, P]."""
+        q_KGP, k_KGP = (
+            project(x_TD, w).square().mean(0).view(len(self.k_KdD), -1, 2, w.shape[1] // 2).sum(2)
+            for w in (self.q_HdD, self.k_KdD)
+        )
+        return q_KGP, k_KGP
+
+    def cool(self, factor_H: Tensor) -> None:
+        """Scale each query head's logits. This is the one change that attention does see."""
+        for q in (self.q_HdD, self.maps[0].matrix_Hdd):
+            q *= factor_H[:, None, None]
+
+    def empty(self, key_head: int, channels: list[int]) -> None:
+        """Zero these rows of a key head and of its query heads."""
+        for w in self._by_key_head(self.q_HdD, self.k_KdD):
+            w[key_head, :, channels] = 0
+        for fresh in self._by_key_head(*(m.fresh_Hd for m in self.maps)):
+            fresh[key_head, :, channels] = True
 
     def remove_key_offsets(self, x_TD: Tensor, radians_P: Tensor) -> bool:
         """Subtract k's huge constants (Qwen2 has some near 170) in channels that RoPE hardly turns.
@@ -43,7 +70,7 @@ class Heads:
     def turn(self, key_head: int, pair: int, angle: Tensor) -> None:
         """Rotate one RoPE pair of a key head and of its query heads alike, which commutes with RoPE."""
         cos, sin = angle.cos(), angle.sin()
-        for w in self.by_key_head:
+        for w in itertools.chain(*self._weights_and_maps()):
             first, second = w[key_head].unflatten(1, (2, -1))[:, :, pair].unbind(1)
             turned = first * cos + second * sin, second * cos - first * sin
             first.copy_(turned[0])
@@ -51,17 +78,14 @@ class Heads:
 
     def balance(self, x_TD: Tensor) -> None:
         """Scale k up and q down, or the reverse, so that they are as short as can be and heads can share a gain."""
-        q, k = self.by_key_head
-        q_KGP, k_KGP = (
-            project(x_TD, w).square().mean(0).view(len(k), -1, 2, w.shape[1] // 2).sum(2)
-            for w in (self.q_HdD, self.k_KdD)
-        )
+        q_KGP, k_KGP = self.pair_squares(x_TD)
         by_pair = _balancing_factor(q_KGP.mean(1, keepdim=True), k_KGP)
         longest_query = (q_KGP / by_pair**2).sum(-1, keepdim=True).amax(1, keepdim=True)
         by_head = _balancing_factor(longest_query, (k_KGP * by_pair**2).sum(-1, keepdim=True))
         factor = (by_pair * by_head).repeat(1, 1, 2)[..., None]
-        q /= factor
-        k *= factor
+        for q, k in self._weights_and_maps():
+            q /= factor
+            k *= factor
 
 
 def _balancing_factor(q_square: Tensor, k_square: Tensor) -> Tensor:

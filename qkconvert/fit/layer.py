@@ -8,18 +8,31 @@ from torch import Tensor
 from .ballast import Inputs, Side, fit_rows
 from .channel import Context, measure_costs
 from .heads import Heads
+from .maps import RowMap
 from .styles import STYLES, Channels
 
-_HEADROOM_SHARES = (0.6, 0.75, 1)  # high gains slow hot training, so a layer takes less where that costs nothing
+_PROJECTIONS = ("q_proj", "k_proj")
+HEADROOM_SHARES = (0.6, 0.75, 1)  # high gains slow hot training, so a layer takes less where that costs nothing
 _KEY_TILT = 0.15  # a key's length says more than a query's, so keys get more of the headroom
 _SINK_SHARE = 0.25  # the first token's key is short, and most attention rests on it
 
 
 @dataclass(frozen=True)
 class Fitted:
-    tensors: dict[str, Tensor]  # by name within the attention module; what is absent is unchanged
+    tensors: dict[str, Tensor]  # q_proj, k_proj and their norms, by name within the attention module
+    maps: dict[str, RowMap]  # of q_proj and k_proj
     channels: Channels = ([], [])
     removed_offsets: bool = False
+
+    def reordered(self, order_d: Tensor) -> "Fitted":
+        """With channel i of every head taken from channel order_d[i]."""
+        size, place = len(order_d), order_d.argsort().tolist()
+        return Fitted(
+            {name: t.unflatten(0, (-1, size))[:, order_d].flatten(0, 1) for name, t in self.tensors.items()},
+            {n: RowMap(m.matrix_Hdd[:, order_d][:, :, order_d], m.fresh_Hd[:, order_d]) for n, m in self.maps.items()},
+            ([place[c] for c in self.channels[0]], [place[c] for c in self.channels[1]]),
+            self.removed_offsets,
+        )
 
 
 def fit_ballast(
@@ -27,11 +40,11 @@ def fit_ballast(
 ) -> Fitted:
     """`sample` is a few short windows, which are enough for all but the regression."""
     norm, sample_TD = STYLES[style], torch.cat(sample)
-    removed_offsets = heads.remove_key_offsets(sample_TD, radians_P=torch.atan2(context.sin_TP[1], context.cos_TP[1]))
+    removed_offsets = heads.remove_key_offsets(sample_TD, context.radians_P)
     channels = norm.make_room(heads, measure_costs(heads, context, sample))
     heads.balance(sample_TD)
 
-    headrooms = [max(1, share * headroom) for share in _HEADROOM_SHARES]
+    headrooms = [max(1, share * headroom) for share in HEADROOM_SHARES]
     # The first query sees one key, so its length is of no account, and fitting it would take huge weights.
     q = Side(norm.vectors(heads.q_HdD), [h ** (1 - _KEY_TILT) for h in headrooms], first_token_share=0)
     k = Side(norm.vectors(heads.k_KdD), [h ** (1 + _KEY_TILT) for h in headrooms], first_token_share=_SINK_SHARE)
@@ -39,13 +52,7 @@ def fit_ballast(
     for side, side_channels, fit in zip((q, k), channels, (q_fit, k_fit), strict=True):
         side.w_VdD[list(range(len(side_channels))), side_channels] = fit.rows_VD
 
-    tensors = norm.store(heads, (q_fit.gain_V, k_fit.gain_V), channels)
-    for name, w_HdD in (("q_proj", heads.q_HdD), ("k_proj", heads.k_KdD)):
-        weight = w_HdD.flatten(0, 1)
-        if heads.has_bias:
-            weight, tensors[f"{name}.bias"] = weight[:, :-1], weight[:, -1]
-        tensors[f"{name}.weight"] = weight
-    return Fitted(tensors, channels, removed_offsets)
+    return _fitted(heads, norm.store(heads, (q_fit.gain_V, k_fit.gain_V), channels), channels, removed_offsets)
 
 
 def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) -> Fitted:
@@ -59,4 +66,14 @@ def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) 
             rms.append((side.mean_square(norm.shares_gain) / side.w_VdD.shape[1]).sqrt())
         else:
             rms.append(w_HdD.new_ones(len(side.w_VdD)))
-    return Fitted(norm.store(heads, (rms[0], rms[1]), ([], [])))
+    return _fitted(heads, norm.store(heads, (rms[0], rms[1]), ([], [])), ([], []), removed_offsets=False)
+
+
+def _fitted(heads: Heads, gains: dict[str, Tensor], channels: Channels, removed_offsets: bool) -> Fitted:
+    tensors = dict(gains)
+    for name, w_HdD in zip(_PROJECTIONS, (heads.q_HdD, heads.k_KdD), strict=True):
+        weight = w_HdD.flatten(0, 1)
+        if heads.has_bias:
+            weight, tensors[f"{name}.bias"] = weight[:, :-1], weight[:, -1]
+        tensors[f"{name}.weight"] = weight
+    return Fitted(tensors, dict(zip(_PROJECTIONS, heads.maps, strict=True)), channels, removed_offsets)

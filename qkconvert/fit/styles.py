@@ -17,8 +17,7 @@ Channels = tuple[list[int], list[int]]  # of each q vector and each k vector tha
 def _free_direction(heads: Heads, costs: Costs, key_head: int, pair: int) -> None:
     """Turn a pair's cheapest direction into its first channel, and empty that."""
     heads.turn(key_head, pair, ANGLES[costs.direction_KPA[key_head, pair].argmin()])
-    for w in heads.by_key_head:
-        w[key_head, :, pair] = 0
+    heads.empty(key_head, [pair])
 
 
 def _one_channel_for_all(heads: Heads, costs: Costs) -> Channels:
@@ -39,8 +38,7 @@ def _two_pairs_per_key_head(heads: Heads, costs: Costs) -> Channels:
     """No gain can hide the ballast, so q's and k's each go in a pair where the other has only zeros."""
     pairs_K2 = costs.pair_KP.argsort(dim=-1, stable=True)[:, :2]
     for key_head, pairs in enumerate(pairs_K2.tolist()):
-        for w in heads.by_key_head:
-            w[key_head].unflatten(1, (2, -1))[:, :, pairs] = 0
+        heads.empty(key_head, [*pairs, *(pair + costs.pair_KP.shape[1] for pair in pairs)])
     return pairs_K2[:, 0].repeat_interleave(len(heads.q_HdD) // len(pairs_K2)).tolist(), pairs_K2[:, 1].tolist()
 
 

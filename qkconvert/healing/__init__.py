@@ -1,1 +1,1 @@
-"""Healing: train LoRA and the norms' gains towards the source's next-token distribution."""
+"""Healing: train LoRA and the norms' gains towards the source. healer.py runs it from start to end."""

@@ -3,65 +3,28 @@
 import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate import Accelerator
 
 from ..checkpoint.folder import Checkpoint
 from ..engine.comparison import compare
-from ..engine.decoder import Decoder
-from ..options import Recipe, TextOptions
-from ..output.card import write_card
+from ..options import TextOptions
 from ..output.staging import Stage
 from ..output.tokenizer import copy_tokenizer
-from ..output.writer import ModelWriter
+from ..output.writer import write_the_rest, write_weights
 from ..progress import warn
-from ..results.record import Checked, Healing, Report, write_record
-from ..text.selection import Corpus, Selector
-from ..text.windows import Packer, count_tokens
-from .lessons import TOKENS_PER_PASS
+from ..results.record import Checked, Healing, Report
+from ..text.windows import Packer
+from .course import Course
+from .inherited import check_inherited, inherited_course
 from .loop import History, Trainer
-from .merge import adapter_tensors, merged_layer, write_adapter
-from .student import Head, load_trunk, training_dtype
-
-_RATE_TIMES_WIDTH, _MAX_RATE = 1.2, 1e-2
-
-
-@dataclass(frozen=True)
-class Course:
-    """The recipe as it applies to one model, and the text."""
-
-    recipe: Recipe
-    data: str | None
-    corpus: Corpus
-    generated_windows: int  # this many of the first windows are only prompts, for the model to continue
-
-    @classmethod
-    def plan(cls, model: Checkpoint, recipe: Recipe, data: str | None) -> "Course":
-        config = model.config
-        rate = recipe.learning_rate or min(_MAX_RATE, _RATE_TIMES_WIDTH / config.hidden_size)
-        length = min(recipe.seq_len, config.max_position_embeddings)
-        recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
-        selector = Selector(model.tokenizer, config, TextOptions(data=data, seq_len=length))
-        corpus = selector.for_healing(recipe.tokens, recipe.seed)
-        return cls(recipe, data, corpus, 0 if data else round(recipe.generated_share * len(corpus.windows)))
-
-    def identity(self) -> list[Any]:
-        return [self.recipe.model_dump(), self.corpus.used().digest]
-
-    def scratch_bytes(self, model: Checkpoint) -> int:
-        tokens = int((1 - self.recipe.attention_share) * self.recipe.tokens) + count_tokens(self.corpus.held_out)
-        return model.config.hidden_size * (2 * tokens + 2 * 4 * min(tokens, TOKENS_PER_PASS))
-
-    @staticmethod
-    def memory_bytes(model: Checkpoint, device: torch.device) -> int:
-        """The weights alone, so a floor."""
-        parameters = sum(entry.nbytes // model.dtype.itemsize for entry in model.weights.entries.values())
-        return parameters * training_dtype(device).itemsize
+from .merge import adapter_tensors, merged, write_adapter
+from .student import Head, load_trunk
+from .teacher import Teacher
 
 
-@dataclass(frozen=True)
+@dataclass
 class Healer:
     student: Checkpoint
     teacher: Checkpoint
@@ -70,31 +33,39 @@ class Healer:
 
     def train(self, accelerator: Accelerator) -> History:
         """All processes call this."""
-        recipe, corpus, device = self.course.recipe, self.course.corpus, accelerator.device
-        with torch.random.fork_rng(devices=[]):
-            trunk = load_trunk(self.student, recipe, device)
-        teacher = Decoder(self.teacher.config, self.teacher.weights, device)
-        trainer = Trainer(accelerator, trunk, Head(self.student, device), teacher, recipe, self.stage.state)
-        start = Packer(self.student.tokenizer, self.student.config.vocab_size).start
-        prompts, kept = corpus.windows[: self.course.generated_windows], corpus.windows[self.course.generated_windows :]
-        windows = trainer.lessons.generate(trainer.trunk, trainer.head, prompts, start, recipe.seed) + kept
-        held_out = [window for window in corpus.held_out if not window.answers]
+        stage, device, is_inherited = self.stage, accelerator.device, self.stage.is_inherited
+        course = self.course = (
+            inherited_course(self.course, stage) if is_inherited else self.course.as_saved(stage.state)
+        )
+        trunk = load_trunk(self.student, course.recipe, device)
+        teacher = Teacher(self.teacher, self.student, device)
+        trainer = Trainer(accelerator, trunk, Head(self.student, device), teacher, course.recipe, stage.state)
+        if is_inherited:
+            check_inherited(trainer, teacher, course, stage)
+        accelerator.wait_for_everyone()
+        if accelerator.is_main_process:
+            course.save(stage.state)
+            stage.claim()
+
+        start = Packer(self.student.tokenizer, self.student.architecture.text.vocab_size).start
+        prompts, kept = course.windows[: course.generated_windows], course.windows[course.generated_windows :]
+        windows = trainer.lessons.generate(trainer.trunk, trainer.head, prompts, start, course.recipe.seed) + kept
         with torch.enable_grad():
-            history = trainer.train(windows, held_out)
+            history = trainer.train(windows, course.evaluated)
         del trainer, trunk
         accelerator.free_memory()
         gc.collect()
         return history
 
-    def write(
-        self, history: History, earlier: Report | None, max_kl: float | None, device: torch.device, base: str | None
-    ) -> Report:
+    def write(self, history: History, options: TextOptions, device: torch.device, base: str | None) -> Report:
         """One process calls this. `base` names the model that the adapter applies to, if that is kept."""
-        adapter, kept_step = adapter_tensors(history.best), history.best_step
-        before = self._measure(self.student, max_kl, device)
-        after = self._measure(self._write_model(adapter), max_kl, device) if kept_step else before
+        adapter, kept_step = adapter_tensors(history.best, self.student.architecture), history.best_step
+        before = self._measure(self.student, options, device)
+        after = self._measure(self._write_model(adapter), options, device) if kept_step else before
         warnings = []
-        if not after.kl < before.kl:  # judged from the saved files, since rounding can undo a small gain
+        if (
+            not after.fidelity.error < before.fidelity.error
+        ):  # judged from the saved files, since rounding can undo a small gain
             warnings.append("Healing didn't lower the held-out KL, so the weights are unchanged.")
             adapter, kept_step, after = self._neutral(adapter), 0, before
             self._write_model({})
@@ -109,8 +80,9 @@ class Healer:
             tokens=history.step * recipe.batch_windows * recipe.seq_len,
             kl_by_step=history.kl_by_step,
             kept_step=kept_step,
-            kl_before=before.kl,
+            kl_before=before.fidelity.error,
         )
+        earlier = self.student.record()
         still_true = [w for w in earlier.warnings if w not in earlier.doubts()] if earlier else []
         report = Report(
             **dict(after),
@@ -121,24 +93,18 @@ class Healer:
             warnings=list(dict.fromkeys(still_true + warnings)),
         )
         write_adapter(self.stage.files, self.student, recipe, adapter, base)
-        write_card(self.stage.files, report, self.student, self.student.raw_config)
-        write_record(self.stage.files, report)
-        ModelWriter(self.student, self.stage.files).write_config(self.student.raw_config)
+        write_the_rest(self.stage.files, self.student, self.student.raw_config, report)
         return report
 
     def _write_model(self, adapter: Mapping[str, torch.Tensor]) -> Checkpoint:
-        """All but config.json, which makes the folder loadable and so comes last."""
+        """The weights and the tokenizer."""
         student, files = self.student, self.stage.files
-        writer = ModelWriter(student, files)
-        for layer in range(student.config.num_hidden_layers):
-            writer.write_layer(layer, merged_layer(student, adapter, layer))
-        writer.write_rest()
+        write_weights(files, student, merged(student.tensors, adapter))
         copy_tokenizer(student.location, student.tokenizer, files, student.config, student.trust_remote_code)
         return student.with_weights_in(files)
 
-    def _measure(self, model: Checkpoint, max_kl: float | None, device: torch.device) -> Checked:
-        fidelity, layers, _ = compare(self.teacher, model, self.course.corpus.held_out, self.stage.state, device)
-        return Checked(fidelity=fidelity, layers=layers, max_kl=max_kl)
+    def _measure(self, model: Checkpoint, options: TextOptions, device: torch.device) -> Checked:
+        return compare(self.teacher, model, self.course.corpus.held_out, options, self.stage.state, device)[0]
 
     def _neutral(self, adapter: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         weights = self.student.weights

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedType
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from ..errors import InputError, did_you_mean
@@ -22,13 +23,28 @@ def _check_trackers(names: Sequence[str]) -> None:
             raise InputError(f"The tracker {name} is not installed.", f"Run `pip install {name}`.")
 
 
-def make_accelerator(device: torch.device, log_with: str | Sequence[str], out: Path) -> Accelerator:
+@contextmanager
+def accelerator_on(device: torch.device, log_with: str | Sequence[str], out: Path) -> Iterator[Accelerator]:
+    """accelerate keeps its settings in globals, and the first use wins. So the caller's are set aside meanwhile."""
+    shared = [state._shared_state for state in (PartialState, AcceleratorState, GradientState)]
+    callers = [dict(state) for state in shared]
+    for state in shared:
+        state.clear()
+    try:
+        yield _make_accelerator(device, log_with, out)
+    finally:
+        for state, earlier in zip(shared, callers, strict=True):
+            state.clear()
+            state.update(earlier)
+
+
+def _make_accelerator(device: torch.device, log_with: str | Sequence[str], out: Path) -> Accelerator:
     trackers = [log_with] if isinstance(log_with, str) else list(log_with)
     _check_trackers(trackers)
-    if device.type != "cpu" and device.index is not None:
-        torch.accelerator.set_device_index(device.index)
     logs = out.with_name(out.name + ".logs")
     accelerator = Accelerator(cpu=device.type == "cpu", log_with=trackers or None, project_dir=logs)
+    if accelerator.num_processes == 1:  # it would take the first device of the kinds that it knows
+        PartialState().device = accelerator.state.device = device
     kind = accelerator.distributed_type
     if kind in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM) or (
         kind == DistributedType.FSDP and not accelerator.is_fsdp2

@@ -9,14 +9,12 @@ from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ..devices import fast_matmuls
-from ..engine.decoder import Decoder
-from ..engine.states import Stream
 from ..files import replacing
 from ..progress import progress
 from ..text.windows import Window
 from .sampling import rewrite, windows_per_batch
-from .student import Head, training_dtype
+from .student import Head
+from .teacher import Teacher
 
 TOKENS_PER_PASS = 2**18  # bounds the scratch space, and the work that a kill can lose
 
@@ -57,7 +55,7 @@ class Lessons:
         return [Window(ids, "generated") for path in paths for ids in load_file(path, backend="pread")["ids"]]
 
     @torch.no_grad()
-    def prepare(self, teacher: Decoder, sets: dict[str, dict[int, Window]]) -> None:
+    def prepare(self, teacher: Teacher, sets: dict[str, dict[int, Window]]) -> None:
         """Each process runs the teacher on its share of the windows that have no lesson yet."""
         everything = [(self._path(name, i), window) for name, windows in sets.items() for i, window in windows.items()]
         share = everything[self._accelerator.process_index :: self._accelerator.num_processes]
@@ -65,23 +63,13 @@ class Lessons:
         size = max(1, TOKENS_PER_PASS // len(everything[0][1].ids))
         passes = [missing[i : i + size] for i in range(0, len(missing), size)]
         scratch = self._folder / f"teacher-{self._accelerator.process_index}"
-        is_low_precision = training_dtype(teacher.device) != torch.float32
-        with progress(
-            "Running the source", len(passes) * teacher.depth, visible=self._accelerator.is_main_process
-        ) as tick:
-            for work in passes:
-                scratch.mkdir(exist_ok=True)
-                stream = Stream(scratch, "teacher", [window for _, window in work], teacher)
-                stream.start()
-                for depth in range(teacher.depth):
-                    with fast_matmuls(teacher.device, wanted=is_low_precision):
-                        stream.advance(depth, teacher.layer(depth))
-                    stream.forget(depth)
-                    tick()
-                for (path, window), hidden in zip(work, stream.final(), strict=True):
-                    with replacing(path) as file:  # normalised states are small, so fp16's finer steps are safe
-                        save_file({"ids": window.ids.contiguous(), "hidden": hidden.half().cpu()}, file)
-                shutil.rmtree(scratch)
+        for work in passes:
+            scratch.mkdir(exist_ok=True)
+            answers = teacher.answers([window for _, window in work], scratch, self._accelerator.is_main_process)
+            for (path, window), hidden in zip(work, answers, strict=True):
+                with replacing(path) as file:  # normalised states are small, so fp16's finer steps are safe
+                    save_file({"ids": window.ids.contiguous(), "hidden": hidden.half().cpu()}, file)
+            shutil.rmtree(scratch)
         self._accelerator.wait_for_everyone()
 
     def _path(self, name: str, number: int) -> Path:

@@ -12,15 +12,16 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as sharded
 
-from ..engine.decoder import Decoder
 from ..files import replacing
 from ..options import Recipe
+from ..output.staging import TRAINER_FILE
 from ..progress import progress, warn
 from ..text.windows import Window
 from .lessons import Lessons
 from .matching import AttentionMatching
 from .schedule import Step, schedule
-from .student import Head, hold_ballast_gains
+from .student import Gains, Head
+from .teacher import Teacher
 
 # All processes gather, and each gets whole tensors, whichever way the model is wrapped or sharded.
 _WHOLE = sharded.StateDictOptions(full_state_dict=True, ignore_frozen_params=True, strict=False)
@@ -34,15 +35,20 @@ class History:
     best: dict[str, Tensor] = field(default_factory=dict)  # the trainable tensors at that step
 
 
+def load_state(folder: Path) -> dict[str, Any]:
+    return torch.load(folder / TRAINER_FILE, map_location="cpu", weights_only=True)
+
+
 class Trainer:
     def __init__(
-        self, accelerator: Accelerator, trunk: nn.Module, head: Head, teacher: Decoder, recipe: Recipe, folder: Path
+        self, accelerator: Accelerator, trunk: nn.Module, head: Head, teacher: Teacher, recipe: Recipe, folder: Path
     ) -> None:
         self.accelerator, self.head, self._teacher, self._recipe = accelerator, head, teacher, recipe
-        self.lessons, self._saved = Lessons(folder, accelerator), folder / "trainer.pt"
-        self._matching = AttentionMatching(trunk, teacher.tensors)
+        self.lessons, self._saved = Lessons(folder, accelerator), folder / TRAINER_FILE
+        self._matching = AttentionMatching(trunk, teacher)
         trainable = [parameter for parameter in trunk.parameters() if parameter.requires_grad]
         self.trunk, self._optimizer = accelerator.prepare(trunk.eval(), torch.optim.Adam(trainable, betas=(0.9, 0.99)))
+        self._gains = Gains(self.trunk, teacher.gain_offset, may_grow=not teacher.is_cooled)
 
     def train(self, windows: list[Window], held_out: list[Window]) -> History:
         """Carries on from any saved state."""
@@ -89,12 +95,13 @@ class Trainer:
                     loss = self._kl("train", numbers)
                 accelerator.backward(loss * weight)
             total += loss.detach() * weight
-        hold_ballast_gains(self.trunk)
+        self._gains.hold_ballast()
         if step.starts_phase:  # the other loss's gradients had another scale
             self._optimizer.state.clear()
         self._optimizer.param_groups[0]["lr"] = (self._recipe.learning_rate or 0) * step.rate_factor
         self._optimizer.step()
         self._optimizer.zero_grad()
+        self._gains.hold_ceiling()
         return accelerator.reduce(total, "mean").item()
 
     def _deal(self, numbers: list[int], size: int) -> list[tuple[list[int], float]]:
@@ -114,11 +121,13 @@ class Trainer:
         return self.trunk(input_ids=ids.to(self.accelerator.device), use_cache=False).last_hidden_state
 
     @torch.no_grad()
-    def _evaluate(self, history: History, windows: int) -> None:
-        accelerator = self.accelerator
+    def held_out_kl(self, windows: int) -> float:
         self.trunk.eval()
         parts = [self._kl("held-out", numbers) * weight for numbers, weight in self._deal(list(range(windows)), 1)]
-        kl = accelerator.reduce(torch.stack(parts).sum(), "mean").item()
+        return self.accelerator.reduce(torch.stack(parts).sum(), "mean").item()
+
+    def _evaluate(self, history: History, windows: int) -> None:
+        accelerator, kl = self.accelerator, self.held_out_kl(windows)
         if not math.isfinite(kl) and history.kl_by_step:
             return
         accelerator.log({"held_out_kl": kl}, step=history.step)
@@ -138,7 +147,7 @@ class Trainer:
                 torch.save(state, file)
 
     def _load(self) -> History:
-        state = torch.load(self._saved, map_location="cpu", weights_only=True)
+        state = load_state(self._saved.parent)
         sharded.set_model_state_dict(self.trunk, state["trained"], options=_WHOLE)
         sharded.set_optimizer_state_dict(self.trunk, self._optimizer.optimizer, state["optimizer"], options=_WHOLE)
         return History(**state["history"])

@@ -12,18 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.tensors import Tensors
-from ..names import attention_name
+from .teacher import Teacher
 
 
 class AttentionMatching:
     """Build this before the trunk is sharded: it gives each layer the source's q_proj and k_proj, frozen."""
 
-    def __init__(self, trunk: Any, source: Tensors) -> None:
+    def __init__(self, trunk: Any, teacher: Teacher) -> None:
         self._is_on = False
         self._errors: dict[int, Tensor] = {}
         for layer in trunk.layers:
-            hook = partial(self._match, _source_attention(layer.self_attn, source))
+            hook = partial(self._match, _source_attention(layer.self_attn, teacher))
             layer.self_attn.register_forward_hook(hook, with_kwargs=True)
             for norm in (layer.input_layernorm, layer.post_attention_layernorm):
                 norm.register_forward_pre_hook(lambda _, args: (args[0].detach(),) if self._is_on else None)
@@ -56,16 +55,14 @@ class AttentionMatching:
         return wanted + (error - error.detach()).to(wanted.dtype), None
 
 
-def _source_attention(attention: Any, source: Tensors) -> nn.Module:
+def _source_attention(attention: Any, teacher: Teacher) -> nn.Module:
     with torch.device("meta"):
         twin = type(attention)(attention.config, attention.layer_idx)
     twin.q_norm = twin.k_norm = nn.Identity()
     twin.v_proj, twin.o_proj = attention.v_proj, attention.o_proj
     for name in ("q_proj", "k_proj"):
         projection = getattr(twin, name).requires_grad_(False)
-        state = {
-            part: source.read(attention_name(attention.layer_idx, f"{name}.{part}")) for part in projection.state_dict()
-        }
+        state = {part: teacher.projection(attention.layer_idx, f"{name}.{part}") for part in projection.state_dict()}
         projection.load_state_dict(
             {part: t.to(attention.v_proj.weight.dtype) for part, t in state.items()}, assign=True
         )

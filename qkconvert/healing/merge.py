@@ -1,36 +1,39 @@
 """From trained tensors to saved ones: the merged weights, and the adapter."""
 
+import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save
 from torch import Tensor
 
 from ..checkpoint.folder import Checkpoint
+from ..checkpoint.tensors import Edited, Tensors
+from ..families.architecture import Architecture
 from ..files import write_json
-from ..names import layer_prefix
 from ..options import Recipe
 from .student import lora_config
 
 ADAPTER_FOLDER = "adapter"  # never the model's own folder, where it would be applied again on load
 
 
-def adapter_tensors(trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def adapter_tensors(trained: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
     """By the model's tensor names, without PEFT's run-time wrappers."""
-    return {f"model.{name}".replace(".modules_to_save", "").replace(".default", ""): t for name, t in trained.items()}
+    return {architecture.trunk + re.sub(r"\.(modules_to_save|default)", "", name): t for name, t in trained.items()}
 
 
-def merged_layer(checkpoint: Checkpoint, adapter: Mapping[str, Tensor], layer: int) -> dict[str, Tensor]:
+def merged(tensors: Tensors, adapter: Mapping[str, Tensor]) -> Tensors:
     """Merged in fp32 and rounded once; in bf16, most of the update would round away."""
-    merged = {}
-    for name, tensor in adapter.items():
-        if not name.startswith(layer_prefix(layer)) or ".lora_B." in name:
-            continue
-        target = name.replace(".lora_A.", ".")
+
+    def make(target: str, name: str) -> Tensor:
+        tensor = adapter[name]
         if target != name:
-            tensor = checkpoint.weights.read(target).float() + adapter[name.replace(".lora_A.", ".lora_B.")] @ tensor
-        merged[target] = tensor.to(checkpoint.weights.dtype(target))
-    return merged
+            tensor = tensors.read(target).float() + adapter[name.replace(".lora_A.", ".lora_B.")] @ tensor
+        return tensor.to(tensors.entries[target].dtype)
+
+    targets = {name.replace(".lora_A.", "."): name for name in adapter if ".lora_B." not in name}
+    return Edited(tensors, {t: (tensors.entries[t], partial(make, t, name)) for t, name in targets.items()})
 
 
 def write_adapter(
@@ -41,4 +44,4 @@ def write_adapter(
     tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in adapter.items()}
     (folder / "adapter_model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
     config = lora_config(checkpoint, recipe).to_dict() | {"base_model_name_or_path": base, "inference_mode": True}
-    write_json(folder / "adapter_config.json", config | {"target_modules": sorted(config["target_modules"])})
+    write_json(folder / "adapter_config.json", config)

@@ -1,17 +1,16 @@
 """The converted model with its trainable parts, and its loss."""
 
+import re
 from typing import Any
 
 import peft
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from ..checkpoint.folder import Checkpoint
 from ..devices import has_fast_bf16
 from ..errors import InputError
 from ..fit.styles import BALLAST_GAIN
-from ..names import EMBEDDING, HEAD, attention_name
 from ..options import Recipe
 
 _LOGITS_PER_CHUNK = 2**24
@@ -23,37 +22,38 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 def lora_config(checkpoint: Checkpoint, recipe: Recipe) -> peft.LoraConfig:
-    has_key_gains = getattr(checkpoint.config, "qk_norm_style", None) != "cosine"
+    architecture = checkpoint.architecture
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.rank,
         lora_alpha=recipe.rank,
-        target_modules=["k_proj", "q_proj"],
-        modules_to_save=["q_norm", "k_norm"] if has_key_gains else ["q_norm"],
+        target_modules=rf"{re.escape(architecture.trunk)}.*\.[qk]_proj",  # a vision tower has those too
+        modules_to_save=["q_norm"] if architecture.style == "cosine" else ["q_norm", "k_norm"],
     )
 
 
 def load_trunk(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> nn.Module:
     """The decoder stack with LoRA in it. The head stays outside, so that sharding never touches it."""
-    model = AutoModelForCausalLM.from_pretrained(
-        checkpoint.location.folder, config=checkpoint.config, dtype=training_dtype(device), trust_remote_code=False
-    )
-    torch.manual_seed(recipe.seed)
-    peft.get_peft_model(model, lora_config(checkpoint, recipe))
-    trunk = model.model
+    architecture = checkpoint.architecture
+    with torch.random.fork_rng(devices=[]):
+        model = type(architecture.skeleton).from_pretrained(
+            checkpoint.location.folder, config=checkpoint.config, dtype=training_dtype(device)
+        )
+        torch.default_generator.manual_seed(recipe.seed)  # the host's alone: a device's belongs to the caller
+        peft.get_peft_model(model, lora_config(checkpoint, recipe))
+    trunk = model.get_decoder()
     for parameter in trunk.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()  # updates to a bf16 gain round away
     for index, layer in enumerate(trunk.layers):
-        for name in ("q", "k"):
-            getattr(layer.self_attn, f"{name}_norm").register_forward_hook(lambda _, args, out: out.to(args[0].dtype))
-            if getattr(checkpoint.config, "qk_norm_style", None) == "cosine":
-                weight = checkpoint.weights.read(attention_name(index, f"{name}_proj.weight"))
-                _keep_empty_rows_empty(getattr(layer.self_attn, f"{name}_proj"), weight)
-    if recipe.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})  # the reentrant kind cuts LoRA's gradients
-    for layer in trunk.layers:
         layer.self_attn.attention_dropout = 0.0
+        for side in "qk":
+            getattr(layer.self_attn, f"{side}_norm").register_forward_hook(lambda _, args, out: out.to(args[0].dtype))
+            if architecture.style == "cosine":
+                weight = checkpoint.weights.read(f"{architecture.attention_path(index)}{side}_proj.weight")
+                _keep_empty_rows_empty(getattr(layer.self_attn, f"{side}_proj"), weight)
+    if recipe.gradient_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})  # the reentrant kind cuts LoRA's gradients
     return trunk
 
 
@@ -64,20 +64,36 @@ def _keep_empty_rows_empty(projection: Any, weight: Tensor) -> None:
         lora_b.register_forward_hook(lambda _, args, out: out * is_used.to(out.device))
 
 
-def hold_ballast_gains(trunk: nn.Module) -> None:
-    """Call before each step. Goes by value, so it works on any shard of a parameter."""
-    for name, parameter in trunk.named_parameters():
-        if parameter.requires_grad and "_norm." in name and parameter.numel():
-            if parameter.grad is None:
+class Gains:
+    """The norms' trained parameters. Build this once they are sharded: it goes by value, so any shard will do."""
+
+    def __init__(self, trunk: nn.Module, offset: float, may_grow: bool) -> None:
+        named = trunk.named_parameters()
+        self._gains = {name: p for name, p in named if p.requires_grad and "_norm." in name and p.numel()}
+        self._offset = offset
+        self._bounds = {} if may_grow else {name: (p.detach() + offset).abs() for name, p in self._gains.items()}
+
+    def hold_ballast(self) -> None:
+        """Call before each step."""
+        for name, gain in self._gains.items():
+            if gain.grad is None:
                 raise InputError(f"{name} gets no gradient.", "Turn off fused norm kernels while healing.")
-            parameter.grad.mul_(parameter.detach() != BALLAST_GAIN)
+            gain.grad.mul_((gain.detach() + self._offset).abs() > BALLAST_GAIN)
+
+    @torch.no_grad()
+    def hold_ceiling(self) -> None:
+        """Call after each step. A cooled model stays under its cap, because no gain passes the size that it had."""
+        for name, bound in self._bounds.items():
+            gain = self._gains[name]
+            gain.copy_(gain.minimum(bound - self._offset).maximum(-bound - self._offset))
 
 
 class Head:
     """The frozen head that teacher and student share. It is applied to a few tokens at a time."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        name = HEAD if HEAD in checkpoint.weights else EMBEDDING
+        head = checkpoint.architecture.head
+        name = head if head in checkpoint.weights.entries else checkpoint.architecture.embedding
         self.weight = checkpoint.weights.read(name).to(device, training_dtype(device))
 
     def log_probs(self, hidden_ND: Tensor) -> Tensor:

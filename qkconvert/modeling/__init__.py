@@ -25,10 +25,15 @@ def config_fields(style: str, has_experts: bool) -> dict[str, Any]:
     prefix = "QKNormMoe" if has_experts else "QKNorm"
     return {
         "model_type": getattr(modeling_qknorm, f"{prefix}Config").model_type,
-        "architectures": [f"{prefix}ForCausalLM"],
         "auto_map": {auto: f"{SOURCE_FILE.stem}.{prefix}{suffix}" for auto, suffix in _AUTO_CLASSES.items()},
         "qk_norm_style": style,
     }
+
+
+def source_files(fields: dict[str, Any]) -> list[Path]:
+    """The files of ours that a config names, which are saved beside it."""
+    named = str(fields.get("auto_map", ""))
+    return [path for path in sorted(Path(__file__).parent.glob("modeling_*.py")) if f"'{path.stem}." in named]
 
 
 def _register(prefix: str) -> None:

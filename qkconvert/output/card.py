@@ -9,33 +9,35 @@ import yaml
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import is_repo_id
 from ..families.runtimes import runtime_problems, verdict
-from ..families.table import FAMILIES
-from ..names import attention_name
 from ..progress import printable
 from ..results.record import RECORD_FILE, Report
 from .tables import Rows, fidelity_rows
 
-_INHERITED = ("license", "license_name", "license_link", "language")
+_INHERITED = ("license", "license_name", "license_link", "language", "base_model")
 _FRONT_MATTER_BYTES = 2**18
 
 
 def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[str, Any]) -> None:
     """`origin` is the model that this one was made from, and `config` this one's config."""
     name = Path(report.source.name).name if Path(report.source.name).is_absolute() else report.source.name
-    metadata = _inherited_metadata(origin) | ({"base_model": name} if is_repo_id(name) else {})
-    metadata |= {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["qk-norm", "qkconvert"]}
-    stores_output_bias = attention_name(0, "o_proj.bias") in origin.weights
+    metadata = _inherited_metadata(origin) | ({"base_model": name} if report.source.revision else {})
+    if not _is_hub_id(metadata.get("base_model")):  # a trainer writes a local path there
+        metadata.pop("base_model", None)
+    task = origin.architecture.task
+    metadata |= {"library_name": "transformers", "pipeline_tag": task.pipeline, "tags": ["qk-norm", "qkconvert"]}
+    stores_output_bias = origin.stores_output_bias
     runtimes = runtime_problems(config, stores_output_bias)
-    trust = ", trust_remote_code=True" if "qk_norm_style" in config else ""
+    trust = ", trust_remote_code=True" if "auto_map" in config else ""
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_text(name)} with QK-norm",
         *(f"> **This model failed its self-check.** {_text(failure)}" for failure in report.failures()),
-        f"{_text(name)}, with a norm on its attention queries and keys (style `{config.get('qk_norm_style', 'qwen3')}`)"
+        f"This is {_text(name)}, with a norm on its attention queries and keys "
+        f"(style `{config.get('qk_norm_style', 'qwen3')}`)"
         f", added by qkconvert{' and healed with LoRA' if report.healing else ''}. The source's licence still applies. "
         f"`{RECORD_FILE}` has the options and each layer's figures.",
-        "```python\nfrom transformers import AutoModelForCausalLM\n\n"
-        f'model = AutoModelForCausalLM.from_pretrained("path/to/this/folder"{trust})\n```',
+        f"```python\nfrom transformers import {task.auto_class}\n\n"
+        f'model = {task.auto_class}.from_pretrained("path/to/this/folder"{trust})\n```',
         "## Self-check",
         _table(("Measure", "Result"), fidelity_rows(report)),
         "## Runtimes",
@@ -51,16 +53,16 @@ def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) 
         "A LoRA adapter trained on the source loads on this model and is wrong, because q and k have changed. "
         "Merge it into the source, then convert."
     ]
-    if (family := FAMILIES.get(report.source.model_type)) and family.title != "Qwen2":
+    if not report.source.model_type.startswith("qwen"):
         cautions.append(
-            "A server that picks its chat format or tool parser from the architecture will pick Qwen's. "
-            f"Tell it to use the source's ({family.title})."
+            "A server that picks its chat format or tool parser from the architecture will pick another model's. "
+            f"Tell it to use the source's ({_text(report.source.model_type)})."
         )
-    if config.get("attention_bias") and not stores_output_bias:
+    if config.get("text_config", config).get("attention_bias") and not stores_output_bias:
         cautions.append(
             "transformers reports `o_proj.bias` as missing and fills it with zeros, which is correct. A full fine-tune "
             "would train it, and vLLM drops it, so freeze it: "
-            "`for layer in model.model.layers: layer.self_attn.o_proj.bias.requires_grad_(False)`."
+            "`for layer in model.get_decoder().layers: layer.self_attn.o_proj.bias.requires_grad_(False)`."
         )
     return cautions + [_text(warning) for warning in report.warnings]
 
@@ -78,6 +80,11 @@ def _inherited_metadata(origin: Checkpoint) -> dict[str, Any]:
     return {key: metadata[key] for key in _INHERITED if isinstance(metadata, dict) and _is_flat(metadata.get(key))}
 
 
+def _is_hub_id(value: Any) -> bool:
+    names = value if isinstance(value, list) else [value]
+    return all(isinstance(name, str) and "/" in name and is_repo_id(name) for name in names)
+
+
 def _is_flat(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
 
@@ -88,5 +95,5 @@ def _table(header: tuple[str, str], rows: Rows) -> str:
 
 def _text(text: str) -> str:
     """Foreign text, made inert as Markdown and HTML."""
-    escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(printable(text).split()))
+    escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(printable(text).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -11,7 +11,15 @@ from .manifest import foreign_entries, own_record, seal
 __all__ = ["LOCK_FILE", "STAGE_ENTRIES", "check_free", "check_out", "check_page", "partial_folder", "seal"]
 
 LOCK_FILE = "qkconvert.lock"
-STAGE_ENTRIES = {LOCK_FILE, "job", "files", "state", "shard", "replaced"}  # all that a run puts in OUT.partial
+STAGE_ENTRIES = {
+    LOCK_FILE,
+    "job",
+    "job.json",
+    "files",
+    "state",
+    "shard",
+    "replaced",
+}  # all that a run puts in OUT.partial
 _NAMES_SHOWN = 5
 
 

@@ -54,4 +54,12 @@ def render_page(inspection: Inspection) -> str:
         lengths=lengths,
         covering=LogScale.covering,
         large=LARGE_LOGIT,
+        places=_places(inspection),
     )
+
+
+def _places(inspection: Inspection) -> list[float]:
+    """Where each checkpoint lies along the run, from 0 to 1: by step if all have one."""
+    known = [moment.step for moment in inspection.history if moment.step is not None]
+    steps = known if len(set(known)) == len(inspection.history) else list(range(len(inspection.history)))
+    return [(step - steps[0]) / max(1, steps[-1] - steps[0]) for step in steps]

@@ -9,18 +9,21 @@ import torch
 
 from ..checkpoint.folder import Checkpoint
 from ..devices import free_memory
-from ..engine.states import BATCH_TOKENS
+from ..engine.stores import resident_bytes
+from ..engine.stream import BATCH_TOKENS
 from ..errors import InputError
 from ..families.runtimes import runtime_problems
-from ..families.table import FAMILIES, foreign_keys, translate
-from ..names import attention_name, layer_prefix
+from ..families.translation import foreign_keys
 from ..results.plan import Plan
 from ..text.selection import Corpus
 from ..text.windows import count_tokens
 from .destination import partial_folder
 from .tables import gigabytes
 
+_LIBRARY_BYTES = 450e6  # torch and transformers once they are imported, or a GPU's context
+_READOUT_BYTES = 200e6  # a few blocks of logits
 _SAMPLE_TOKENS = 48
+_TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")
 _NOTES = {"transformers.js_config", "unsloth_fixed", "unsloth_version"}  # config keys that no model code reads
 
 
@@ -39,7 +42,7 @@ def make_plan(
     location, weights = checkpoint.location, checkpoint.weights
     download = sum(location.sizes[file] for file in weights.files if not location.is_fetched(file))
     out_disk, cache_disk = _existing_parent(out), _existing_parent(location.folder)
-    disk = weight_bytes(checkpoint) + scratch_bytes - _bytes_in(partial_folder(out))
+    disk = weights.nbytes + scratch_bytes - _bytes_in(partial_folder(out))
     if out_disk.stat().st_dev == cache_disk.stat().st_dev:
         disk += download
     else:
@@ -48,8 +51,8 @@ def make_plan(
         source=checkpoint.name,
         out=str(out),
         architecture=fields["architectures"][0],
-        layers=checkpoint.config.num_hidden_layers,
-        dtype=str(checkpoint.dtype).removeprefix("torch."),
+        layers=checkpoint.architecture.depth,
+        dtype=checkpoint.dtype_name,
         device=str(device),
         text=corpus.used(),
         sample=checkpoint.tokenizer.decode(corpus.held_out[0].ids[:_SAMPLE_TOKENS]),
@@ -58,7 +61,7 @@ def make_plan(
         disk_free_bytes=shutil.disk_usage(out_disk).free,
         memory_bytes=memory_bytes,
         memory_free_bytes=free_memory(device),
-        runtime_problems=runtime_problems(fields, attention_name(0, "o_proj.bias") in weights),
+        runtime_problems=runtime_problems(fields, checkpoint.stores_output_bias),
         warnings=warnings,
     )
     _require(plan.disk_bytes, plan.disk_free_bytes, f"disk in {out_disk}", "put --out on a larger disk")
@@ -66,39 +69,48 @@ def make_plan(
     return plan
 
 
-def weight_bytes(checkpoint: Checkpoint) -> int:
-    return sum(entry.nbytes for entry in checkpoint.weights.entries.values())
+def layer_memory(checkpoint: Checkpoint, corpus: Corpus, device: torch.device) -> int:
+    """An estimate for the walk in fp32: a layer, the streams, and the largest of the fit, an MLP and the readout."""
+    config = checkpoint.architecture.text
+    width, tokens = config.hidden_size, max(BATCH_TOKENS, *(len(w.ids) for w in corpus.windows + corpus.held_out))
+    layer = 4 * _first_layer_size(checkpoint, "")
+    work = 4 * max(10 * width**2, tokens * (3 * config.intermediate_size + 6 * width))
+    streams = sum(resident_bytes(size, device) for size in _stream_sizes(checkpoint, corpus))
+    return int(_LIBRARY_BYTES + streams + max(layer + work, _READOUT_BYTES))
 
 
-def layer_memory(checkpoint: Checkpoint, corpus: Corpus) -> int:
-    """An estimate for the layer loop in fp32: a layer, the fit's matrices, and the largest batch in the MLP."""
-    config, entries = checkpoint.config, checkpoint.weights.entries.items()
-    layer = sum(math.prod(entry.shape) for name, entry in entries if name.startswith(layer_prefix(0)))
-    tokens = max(BATCH_TOKENS, *(len(window.ids) for window in corpus.windows + corpus.held_out))
-    return 4 * (layer + 10 * config.hidden_size**2 + tokens * (3 * config.intermediate_size + 6 * config.hidden_size))
-
-
-def stream_bytes(checkpoint: Checkpoint, corpus: Corpus) -> int:
-    """The hidden states on both sides of a layer."""
-    return 2 * 4 * checkpoint.config.hidden_size * (count_tokens(corpus.windows) + 2 * count_tokens(corpus.held_out))
+def conversion_scratch(checkpoint: Checkpoint, corpus: Corpus) -> int:
+    """The streams, two saved copies of them, and every layer's new q and k."""
+    attention = _first_layer_size(checkpoint, "self_attn.") * checkpoint.dtype.itemsize
+    return 3 * sum(_stream_sizes(checkpoint, corpus)) + checkpoint.architecture.depth * attention // 2
 
 
 def source_warnings(source: Checkpoint) -> list[str]:
-    warnings = []
-    if keys := foreign_keys(source.raw_config, translate(source.config)).keys() - _NOTES:
+    architecture, warnings = source.architecture, []
+    if not architecture.is_target and (keys := foreign_keys(architecture, source.raw_config).keys() - _NOTES):
         warnings.append(f"These config keys are carried over, but were not exercised: {', '.join(sorted(keys))}.")
-    if source.raw_config.get("auto_map"):
-        family = FAMILIES[source.config.model_type].title
+    if source.raw_config.get("auto_map") and not architecture.is_target:
+        family = architecture.family.title
         warnings.append(f"The source's own code (auto_map) was not run: it is converted as a stock {family}.")
-    if (ids := max(source.tokenizer.get_vocab().values()) + 1) > (rows := source.config.vocab_size):
+    if (ids := max(source.tokenizer.get_vocab().values()) + 1) > (rows := architecture.text.vocab_size):
         warnings.append(
             f"With its added tokens the tokenizer has {ids:,} ids, but the embedding has only {rows:,} rows."
         )
-    if getattr(source.config, "router_jitter_noise", 0):
-        warnings.append("Qwen3-MoE has no router_jitter_noise, so training will go on without it.")
-    if extra := sorted(name for name in source.weights.entries if not name.startswith(("model.", "lm_head."))):
-        warnings.append(f"These tensors are no part of the language model, and are copied: {', '.join(extra[:8])}.")
+    if noise := [key for key in _TRAINING_NOISE if getattr(architecture.text, key, 0)]:
+        warnings.append(f"The new class has no {' or '.join(noise)}, so training will go on without it.")
+    if extra := sorted(name for name in source.weights.entries if not architecture.owns(name)):
+        warnings.append(f"These tensors are no part of the model, and are copied: {', '.join(extra[:8])}.")
     return warnings
+
+
+def _first_layer_size(checkpoint: Checkpoint, part: str) -> int:
+    path = checkpoint.architecture.layer_path(0) + part
+    return sum(math.prod(entry.shape) for name, entry in checkpoint.weights.entries.items() if name.startswith(path))
+
+
+def _stream_sizes(checkpoint: Checkpoint, corpus: Corpus) -> list[int]:
+    width = checkpoint.architecture.text.hidden_size
+    return [4 * width * count_tokens(windows) for windows in (corpus.windows, corpus.held_out, corpus.held_out)]
 
 
 def _require(needed: int, free: int, what: str, remedy: str) -> None:

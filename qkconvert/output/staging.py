@@ -1,31 +1,33 @@
 """Build an output in a locked sibling folder, so that it appears whole or not at all, and can be resumed."""
 
-import hashlib
-import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import filelock
+from pydantic import ValidationError
 
-from .. import __version__
 from ..errors import InputError, MachineError, machine_failures
-from ..files import flush
-from .destination import LOCK_FILE, check_free, partial_folder, seal
+from ..files import flush, read_json, replacing, write_json
+from ..progress import warn
+from ..results.record import refuse_newer
+from .destination import LOCK_FILE, STAGE_ENTRIES, check_free, partial_folder, seal
+from .job import FORMAT_VERSION, Job
 
-_JOB, _REPLACED = "job", "replaced"
+TRAINER_FILE = "trainer.pt"
+_JOB, _JOB_DIGEST, _REPLACED = "job.json", "job", "replaced"
 
 
 @dataclass(frozen=True)
 class Stage:
     root: Path
+    job: Job
 
     @classmethod
-    def beside(cls, out: Path) -> "Stage":
-        return cls(partial_folder(out))
+    def beside(cls, out: Path, job: Job) -> "Stage":
+        return cls(partial_folder(out), job)
 
     @property
     def files(self) -> Path:
@@ -37,25 +39,34 @@ class Stage:
         """What a later run needs to carry on."""
         return self.root / "state"
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it holds a healing run of format 1, whose job is unknown until healing has checked its tensors."""
+        return (self.root / _JOB_DIGEST).exists() and (self.state / TRAINER_FILE).exists()
+
+    def claim(self) -> None:
+        with replacing(self.state / _JOB) as scratch:
+            write_json(scratch, self.job.model_dump(mode="json"))
+        (self.state / _JOB).replace(self.root / _JOB)
+        (self.root / _JOB_DIGEST).unlink(missing_ok=True)
+
 
 @contextmanager
-def staged(out: Path, job: list[Any], overwrite: bool) -> Iterator[Stage]:
+def staged(out: Path, job: Job, overwrite: bool) -> Iterator[Stage]:
     """Yield a stage that holds this job's earlier progress, if any. Its files become `out` if the block ends well."""
-    stage = Stage.beside(out)
+    stage = Stage.beside(out, job)
     with machine_failures(stage.root, resumable=True), _locked(stage, out):
         if (stage.root / _REPLACED).exists() and not out.exists():  # a run died between the two renames
             (stage.root / _REPLACED).rename(out)
         check_free(out, overwrite)  # again: another run may have finished since
-        _adopt(stage, hashlib.sha256(json.dumps([__version__, job], sort_keys=True).encode()).hexdigest())
+        _adopt(stage)
         try:
             yield stage
         except InputError as error:
-            if not isinstance(error, MachineError):
+            if not isinstance(error, MachineError) and not (stage.state / TRAINER_FILE).exists():
                 _remove(stage)  # the same input would only fail again
             raise
-        seal(stage.files)
-        check_free(out, overwrite)  # and again: the user may have saved something there meanwhile
-        _publish(stage, out)
+        _publish(stage, out, overwrite)
 
 
 @contextmanager
@@ -72,19 +83,38 @@ def _locked(stage: Stage, out: Path) -> Iterator[None]:
         lock.release()
 
 
-def _adopt(stage: Stage, job: str) -> None:
-    marker = stage.root / _JOB
-    if not (marker.exists() and marker.read_text() == job and stage.files.exists()):
+def _adopt(stage: Stage) -> None:
+    if not (stage.is_inherited and stage.job.heals) and not _carries_on(stage):
         _clear(stage)
-        stage.files.mkdir()
         stage.state.mkdir()
-        marker.write_text(job)
+        stage.claim()
+    for folder in (stage.files, stage.root / _REPLACED):  # the files are all written at the end, from the state
+        shutil.rmtree(folder, ignore_errors=True)
+    stage.files.mkdir()
 
 
-def _publish(stage: Stage, out: Path) -> None:
+def _carries_on(stage: Stage) -> bool:
+    path, change = stage.root / _JOB, "qkconvert's version"
+    if path.exists():
+        saved = read_json(path)
+        refuse_newer(saved.get("format_version"), str(path), FORMAT_VERSION)
+        try:
+            change = stage.job.change_from(Job.model_validate(saved)) or ""
+        except ValidationError:
+            change = _JOB
+    elif not (stage.root / _JOB_DIGEST).exists():
+        return False
+    if change:
+        warn(f"Starting again: {change} changed since the run in {stage.root} stopped.")
+    return not change and stage.state.exists()
+
+
+def _publish(stage: Stage, out: Path, overwrite: bool) -> None:
+    seal(stage.files)
     for path in stage.files.rglob("*"):
         if path.is_file():
             flush(path)
+    check_free(out, overwrite)  # once more: a user may have put something there meanwhile
     if out.exists():
         out.rename(stage.root / _REPLACED)
     try:
@@ -96,12 +126,15 @@ def _publish(stage: Stage, out: Path) -> None:
 
 
 def _clear(stage: Stage) -> None:
-    (stage.root / _JOB).unlink(missing_ok=True)  # first, so that a half-cleared stage is never resumed
+    for marker in (_JOB, _JOB_DIGEST):  # first, so that a half-cleared stage is never resumed
+        (stage.root / marker).unlink(missing_ok=True)
     for path in stage.root.iterdir():
-        if path.is_dir():
+        if path.is_dir() and path.name in STAGE_ENTRIES:
             shutil.rmtree(path)
 
 
 def _remove(stage: Stage) -> None:
     _clear(stage)  # the lock file goes last, because it marks the folder as ours
-    shutil.rmtree(stage.root, ignore_errors=True)
+    (stage.root / LOCK_FILE).unlink(missing_ok=True)
+    with suppress(OSError):  # someone has put a file there
+        stage.root.rmdir()

@@ -11,9 +11,9 @@ from ..files import read_json
 from ..progress import printable
 from ..results.inspection import Inspection
 from ..results.plan import Plan
-from ..results.record import RECORD_FILE, Report
+from ..results.record import RECORD_FILE, Report, short
 from ..results.verification import Verification
-from .tables import Rows, fidelity_rows, plan_rows
+from .tables import Rows, cap_rows, fidelity_rows, plan_rows
 
 
 def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: Path | None = None) -> None:
@@ -38,7 +38,9 @@ def _rows(result: Plan | Report | Verification | Inspection) -> Rows:
     if isinstance(result, Plan):
         return plan_rows(result)
     if isinstance(result, Inspection):
-        return [("Verdict", result.verdict)]
+        peaks = (f"{short(max(map(max, m.peak_logit)))} at {m.step or m.model}" for m in result.history)
+        history = [("Peak logit", ", ".join(peaks))] if result.history else []
+        return [("Verdict", result.verdict), *history, *cap_rows(result)]
     if isinstance(result, Report):
         return fidelity_rows(result)
     return [

@@ -1,73 +1,46 @@
-"""Write a model's files: a shard per decoder layer, so that each can go to disk as soon as it is ready."""
+"""Write a model's files, from the checkpoint that it was made from."""
 
 import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from .. import modeling
 from ..checkpoint.folder import Checkpoint
-from ..files import flush, write_json
-from ..names import HEAD, layer_prefix
+from ..checkpoint.tensors import Tensors
+from ..families.family import Fields
+from ..files import write_json
+from ..results.record import Report, write_record
+from .card import write_card
+from .shards import write_shards
 
-_COMPANIONS = re.compile(r"(licen[cs]e|use_policy|notice)[^/]*|generation_config\.json", re.IGNORECASE)
+_COMPANIONS = re.compile(
+    r"(licen[cs]e|use_policy|notice)[^/]*|(generation|processor|(video_)?preprocessor)_config\.json"
+    r"|modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json|value_head\.(safetensors|bin)",
+    re.IGNORECASE,
+)
 
 
-def companion_files(checkpoint: Checkpoint) -> list[str]:
-    """Licences and generation settings, which are copied as they are."""
-    return [file for file in checkpoint.location.sizes if _COMPANIONS.fullmatch(file)]
+def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors) -> None:
+    stored = {name: entry.key for name, entry in origin.weights.entries.items()}
+    names = sorted(tensors.entries, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(5), name))
+    write_shards(folder, tensors, {name: origin.architecture.saved_name(name, stored) for name in names})
 
 
-class ModelWriter:
-    """Writes the tensors of `origin`, bit for bit unless replaced."""
+def write_the_rest(folder: Path, origin: Checkpoint, fields: Fields, report: Report) -> None:
+    """The config comes last: without it, the folder can't be loaded."""
+    for name in _companions(origin):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(origin.location.fetch(name), folder / name)
+    for path in modeling.source_files(fields):
+        shutil.copyfile(path, folder / path.name)
+    write_card(folder, report, origin, fields)
+    write_record(folder, report)
+    fields = {key: value for key, value in fields.items() if key != "torch_dtype"}  # the older name of dtype
+    write_json(folder / "config.json", dict(sorted((fields | {"dtype": origin.dtype_name}).items())))
 
-    def __init__(self, origin: Checkpoint, folder: Path) -> None:
-        self.origin, self.folder = origin, folder
-        names = list(origin.weights.entries)
-        prefixes = map(layer_prefix, range(origin.config.num_hidden_layers))
-        layers = [[name for name in names if name.startswith(prefix)] for prefix in prefixes]
-        rest = [name for name in names if not name.startswith("model.layers.") and name != HEAD]
-        self._shards = [*layers, rest, [HEAD]] if HEAD in names else [*layers, rest]
 
-    def write_layer(self, layer: int, changes: Mapping[str, Tensor]) -> None:
-        self._write_shard(layer, changes)
-
-    def write_rest(self) -> None:
-        """The tensors outside the layers, the index and the companion files."""
-        for shard in range(self.origin.config.num_hidden_layers, len(self._shards)):
-            self._write_shard(shard, {})
-        weight_map, total_size = dict[str, str](), 0
-        for path in map(self._path, range(len(self._shards))):
-            with safe_open(path, "pt", backend="pread") as file, path.open("rb") as raw:
-                weight_map |= dict.fromkeys(file.keys(), path.name)
-                total_size += path.stat().st_size - 8 - int.from_bytes(raw.read(8), "little")  # less the header
-        index = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(weight_map.items()))}
-        write_json(self.folder / "model.safetensors.index.json", index)
-        for name in companion_files(self.origin):
-            shutil.copyfile(self.origin.location.fetch(name), self.folder / name)
-
-    def write_config(self, fields: dict[str, Any]) -> None:
-        """Call this last: without config.json, the folder can't be loaded."""
-        if "qk_norm_style" in fields:
-            shutil.copyfile(modeling.SOURCE_FILE, self.folder / modeling.SOURCE_FILE.name)
-        dtype = str(self.origin.dtype).removeprefix("torch.")
-        fields = fields | {"dtype": dtype, "torch_dtype": dtype}  # the second is for transformers 4
-        write_json(self.folder / "config.json", dict(sorted(fields.items())))
-
-    def _path(self, shard: int) -> Path:
-        return self.folder / f"model-{shard + 1:05d}-of-{len(self._shards):05d}.safetensors"
-
-    def _write_shard(self, shard: int, changes: Mapping[str, Tensor]) -> None:
-        kept = {name: self.origin.weights.read(name) for name in self._shards[shard] if name not in changes}
-        # safetensors writes through a scratch file of its own, which a kill must not leave in the output.
-        scratch = self.folder.parent / "shard" / "next.safetensors"
-        scratch.parent.mkdir(exist_ok=True)
-        save_file(kept | {name: t.cpu().contiguous() for name, t in changes.items()}, scratch, {"format": "pt"})
-        scratch.chmod(self.folder.stat().st_mode & 0o666)  # as the umask says; safetensors makes it private
-        flush(scratch)
-        scratch.replace(self._path(shard))
+def _companions(origin: Checkpoint) -> list[str]:
+    """What is copied as it is: licences, settings for generating and for pictures, and the parts around the model."""
+    files = origin.location.sizes
+    is_pipeline = "modules.json" in files  # sentence-transformers keeps each later step in a folder such as 1_Pooling
+    return [file for file in files if _COMPANIONS.fullmatch(file) or (is_pipeline and re.match(r"\d+_\w+/", file))]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from .record import Result
+from .record import Result, short
 
 # A rule of thumb. Healthy small models stay under about 50, and runs that diverge pass 1,000.
 LARGE_LOGIT = 100
@@ -30,10 +30,32 @@ class LayerInspection(Result):
         return "offset" if max(self.peak_logit) > LARGE_LOGIT else "fine"
 
 
+class CapCost(Result):
+    """What `--max-logit` would do to the held-out loss, by cooling alone."""
+
+    cap: float | None  # None for the model as it is
+    heads: int
+    loss: float
+
+
+class Moment(Result):
+    """One checkpoint of a run."""
+
+    model: str
+    step: int | None  # None if neither its trainer_state.json nor its name says
+    peak_logit: list[list[float]]  # by layer and head
+    centred_peak: list[list[float]]
+
+
 class Inspection(Result):
+    """Of several checkpoints, `history` has all, and the rest describes the latest."""
+
     model: str
     tokens: int
     layers: list[LayerInspection]
+    caps: list[CapCost] = []  # empty for a model that can't be converted or cooled
+    recommended_cap: float | None = None  # what `--max-logit auto` would take
+    history: list[Moment] = []
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -51,12 +73,12 @@ class Inspection(Result):
                 "but it costs precision in bf16 and can overflow fp16."
             )
         sentences.append(
-            f"The peak logit is {peak:,.0f}."
+            f"The peak logit is {short(peak)}."
             if sentences
-            else f"No layer is near trouble: the peak logit is {peak:,.0f}."
+            else f"No layer is near trouble: the peak logit is {short(peak)}."
         )
         if ceilings := [layer.ceiling for layer in self.layers if layer.ceiling is not None]:
-            return " ".join([*sentences, f"With today's gains, QK-norm lets no logit pass {max(ceilings):,.0f}."])
+            return " ".join([*sentences, f"With today's gains, QK-norm lets no logit pass {short(max(ceilings))}."])
         return " ".join([*sentences, "The model has no QK-norm, so nothing bounds its logits in further training."])
 
     def _where(self, finding: str) -> str:

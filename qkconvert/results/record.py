@@ -2,18 +2,39 @@
 
 import statistics
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError, computed_field
+from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError, computed_field
 
 from .. import __version__
 from ..errors import InputError
 from ..files import read_json, write_json
-from ..options import WARN_KL, FitOptions, Recipe
+from ..options import DEFAULT_MAX_KL, FitOptions, Recipe
 
 RECORD_FILE = "qkconvert.json"
 FORMAT_VERSION = 1
-_MAX_SCALE_KL = 1e-3
+_MAX_SCALE_SHARE = 0.02  # of the error that draws a warning
+HIGH_CEILING = 200  # healthy small models stay under 150, and runs that diverge pass 1,000
+
+
+class Measure(NamedTuple):
+    """How far a converted model is from its source. Each is a mean over the held-out tokens, and 0 is the same."""
+
+    title: str
+    doubt: float  # it warns above this
+    limit: float  # and fails above this, unless --max-kl says otherwise
+
+
+MEASURES = {
+    "tokens": Measure("KL to the source", 0.05, DEFAULT_MAX_KL),
+    "scores": Measure("The change in the scores, over their spread,", 0.15, 0.3),
+    "states": Measure("One less the embeddings' cosine to the source's", 0.01, 0.05),
+}
+
+
+def short(value: float) -> str:
+    """A logit, as people read it."""
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
 class Result(BaseModel):
@@ -25,6 +46,8 @@ class Source(Result):
     revision: str | None
     model_type: str
     digest: str  # of its q and k weights
+    tokenizer: str | None = None  # the models that these were taken from, if it had none of its own
+    config: str | None = None
 
 
 class Ballast(Result):
@@ -41,14 +64,46 @@ class LayerReport(Result):
 
 
 class Fidelity(Result):
-    """Against the source, on held-out text, with the weights as saved."""
+    """Against the source, with the weights as saved, on the held-out text that gives the worst result."""
 
     tokens: int
-    kl: float
-    top1: float
-    ppl_ratio: float
+    kl: float | None  # this and the next three are None for a model that predicts no tokens
+    top1: float | None
+    ppl_ratio: float | None
     recall_ppl_ratio: float | None
     scale_kl: float
+    score_shift: float | None = None  # of a classifier or a reward model
+    cosine: float | None = None  # of an embedder
+    by_text: dict[str, float] = {}  # the error on each held-out text: "built-in", "data" and "pictures"
+
+    @property
+    def measure(self) -> Measure:
+        return MEASURES["tokens" if self.kl is not None else "states" if self.score_shift is None else "scores"]
+
+    @property
+    def error(self) -> float:
+        return 1 - self.cosine if self.cosine is not None else self.kl or self.score_shift or 0.0
+
+
+class LayerCooling(Result):
+    """What the queries were multiplied by. Whatever isn't listed was left alone."""
+
+    heads: dict[int, PositiveFloat] = {}
+    channels: dict[int, PositiveFloat] = {}  # of every head; only where the source had shared gains already
+
+    def __bool__(self) -> bool:
+        return bool(self.heads or self.channels)
+
+
+class Cooling(Result):
+    """What --max-logit did to the source. The rest of the self-check takes the cooled source as its reference."""
+
+    max_logit: float
+    layers: dict[int, LayerCooling]
+    peak_before: float
+    loss_before: float | None  # None for a model that predicts no tokens
+    loss_after: float | None
+    change: float  # of the cooled source from the source, in the self-check's measure
 
 
 class TextUsed(Result):
@@ -73,10 +128,11 @@ class Checked(Result):
     fidelity: Fidelity
     layers: list[LayerReport]
     max_kl: float | None
+    cooling: Cooling | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def kl(self) -> float:
+    def kl(self) -> float | None:
         return self.fidelity.kl
 
     @computed_field  # type: ignore[prop-decorator]
@@ -90,21 +146,27 @@ class Checked(Result):
     def passed(self) -> bool:
         return not self.failures()
 
+    @property
+    def ceiling(self) -> float:
+        return max(layer.ceiling for layer in self.layers)
+
     def failures(self) -> list[str]:
-        if self.max_kl is not None and self.kl > self.max_kl:
-            return [f"KL to the source is {self.kl:.3g}, above the limit of {self.max_kl:g} (--max-kl)."]
+        if self.max_kl is not None and self.fidelity.error > self.max_kl:
+            return [f"{self._error_in_words()}, above the limit of {self.max_kl:g} (--max-kl)."]
         return []
 
     def doubts(self) -> list[str]:
         """What the figures say that falls short of a failure."""
         doubts = []
-        if self.kl > WARN_KL and self.passed:
-            doubts.append(
-                f"KL to the source is {self.kl:.3g}, so its outputs have changed. `qkconvert heal` lowers it."
-            )
-        if self.fidelity.scale_kl > _MAX_SCALE_KL:
+        if self.fidelity.error > self.fidelity.measure.doubt and self.passed:
+            remedy = " `qkconvert heal` lowers it." * (self.kl is not None)
+            doubts.append(f"{self._error_in_words()}, so its outputs have changed.{remedy}")
+        if self.fidelity.scale_kl > _MAX_SCALE_SHARE * self.fidelity.measure.doubt:
             doubts.append("Scaling q and k changes the outputs: they are so short that the norm's epsilon matters.")
         return doubts
+
+    def _error_in_words(self) -> str:
+        return f"{self.fidelity.measure.title} is {self.fidelity.error:.3g}"
 
 
 class Report(Checked):
@@ -131,7 +193,7 @@ def read_record(path: Path) -> Report:
         raise InputError(f"{path} is damaged at '{where}'.", "Restore it, or remove it and pass --teacher.") from None
 
 
-def refuse_newer(version: Any, name: str) -> None:
-    if isinstance(version, int | float) and version > FORMAT_VERSION:
-        cause = f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}."
+def refuse_newer(version: Any, name: str, newest: int = FORMAT_VERSION) -> None:
+    if isinstance(version, int | float) and version > newest:
+        cause = f"{name} has format version {version}, and this release reads up to {newest}."
         raise InputError(cause, "Please upgrade qkconvert.")

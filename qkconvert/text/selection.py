@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..families.table import sliding_window
+from ..families.architecture import Architecture
 from ..options import TextOptions
 from ..results.record import TextUsed
 from .builtin import TEXT_KINDS, held_out_windows, long_held_out_window, mixed_windows
@@ -38,10 +38,11 @@ class Corpus:
 
 
 class Selector:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, options: TextOptions) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, architecture: Architecture, options: TextOptions) -> None:
+        config = architecture.text
         self.packer, self._options = Packer(tokenizer, config.vocab_size), options
         self._hidden, self._context = config.hidden_size, config.max_position_embeddings
-        self._sliding_window = sliding_window(config)
+        self._sliding_window = architecture.sliding_window
         self.length = options.seq_len or min(WINDOW, self._context)
         if self.length > self._context:
             cause = f"--seq-len {self.length} is past the model's context of {self._context} tokens."
@@ -68,6 +69,10 @@ class Selector:
             return Corpus(mixed_windows(self.packer, lengths, seed + 1), self._built_in_held_out())
         corpus = self._from_data(self._options.data, lengths, self.length)
         return Corpus([w for w in corpus.windows if len(w.ids) == self.length], corpus.held_out, corpus.rows)
+
+    def for_caps(self) -> list[Window]:
+        """The text on which `--max-logit auto` would choose."""
+        return self.for_evaluation() if self._options.data else self._built_in_held_out()
 
     def for_evaluation(self) -> list[Window]:
         tokens = self._options.tokens or max(_EVALUATION_TOKENS, self.length)

@@ -20,6 +20,11 @@ class Window:
     kind: str
     answers: tuple[int, ...] = ()  # in a recall probe, the positions of the tokens to be recalled
 
+    @property
+    def origin(self) -> str:
+        """The self-check judges each apart."""
+        return self.kind if self.kind in ("data", "pictures") else "built-in"
+
 
 class Packer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:

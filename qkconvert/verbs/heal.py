@@ -1,37 +1,42 @@
 """Remove what error is left in a converted model."""
 
-import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
+from accelerate import Accelerator
 
-from ..checkpoint.folder import Checkpoint, open_checkpoint
+from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
+from ..checkpoint.identity import fingerprint
 from ..checkpoint.tokenizer import tokenizer_difference
-from ..devices import choose_device
+from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors
 from ..errors import InputError
-from ..healing.healer import Course, Healer
-from ..healing.launch import make_accelerator, tracking
+from ..healing.course import Course
+from ..healing.healer import Healer
+from ..healing.launch import accelerator_on, tracking
 from ..healing.recipes import load_recipe
-from ..options import DEFAULT_MAX_KL, TextOptions
+from ..options import TextOptions
 from ..output.destination import check_out
+from ..output.job import Job
 from ..output.preflight import make_plan
 from ..output.staging import Stage, staged
 from ..results.plan import Plan
-from ..results.record import RECORD_FILE, Report, read_record
+from ..results.record import RECORD_FILE, Report
+from .pairs import open_source_of
 
 _NAME_IT = "Give --teacher the model that it was converted from."
 
 
 def heal(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    model: Name,
+    out: Name,
     *,
-    recipe: str | os.PathLike[str] | None = None,
-    data: str | os.PathLike[str] | None = None,
+    recipe: Name | None = None,
+    data: Name | None = None,
     tokens: int | None = None,
-    teacher: str | os.PathLike[str] | None = None,
+    teacher: Name | None = None,
     max_kl: float | None = None,
     log_with: str | Sequence[str] = (),
     device: str | torch.device | None = None,
@@ -46,55 +51,44 @@ def heal(
     """
     options = TextOptions.checked(data=data, tokens=tokens, max_kl=max_kl)
     settings = load_recipe(recipe, tokens=tokens)
-    student = open_checkpoint(model, converted=True, trust_remote_code=trust_remote_code)
-    record = read_record(student.location.fetch(RECORD_FILE)) if RECORD_FILE in student.location.sizes else None
-    source = _open_teacher(student, record, teacher, trust_remote_code)
-    out = check_out(out, student.location.folder, source.location.folder, options.data, overwrite=overwrite)
-    course = Course.plan(student, settings, options.data)
-    accelerator = make_accelerator(choose_device(device), log_with, out)
-    memory = course.memory_bytes(student, accelerator.device) // (
-        accelerator.num_processes if accelerator.is_fsdp2 else 1
-    )
-    plan = make_plan(
-        student,
-        student.raw_config,
-        course.corpus,
-        out,
-        accelerator.device,
-        memory_bytes=memory,
-        scratch_bytes=course.scratch_bytes(student),
-        warnings=[],
-    )
-    if dry_run:
-        return plan if accelerator.is_main_process else None
+    device = choose_device(device)
+    with plain_torch(device):
+        student = open_checkpoint(model, "converted", trust_remote_code=trust_remote_code)
+        source = _open_teacher(student, teacher)
+        path = check_out(out, *student.folders, *source.folders, options.data, overwrite=overwrite)
+        course = Course.plan(source, settings, recipe, options.data, tokens)
+        with accelerator_on(device, log_with, path) as accelerator:
+            plan, is_main = _plan(student, course, path, accelerator), accelerator.is_main_process
+            if dry_run:
+                return plan if is_main else None
 
-    for checkpoint in (student, source):
-        checkpoint.fetch()
-    _check_teacher(student, source, record)
-    job = [student.file_stamps(), source.file_stamps(), course.identity()]
-    with staged(out, job, overwrite) if accelerator.is_main_process else nullcontext(Stage.beside(out)) as stage:
-        accelerator.wait_for_everyone()
-        healer = Healer(student, source, course, stage)
-        with tracking(accelerator, course.recipe):
-            history = healer.train(accelerator)
-        if not accelerator.is_main_process:
-            return None
-        limit = DEFAULT_MAX_KL if options.max_kl is None else options.max_kl
-        return healer.write(history, record, limit, accelerator.device, base=student.name)
+            _check_teacher(student, source)
+            models = {"model": fingerprint(student.tensors), "teacher": fingerprint(source.tensors)}
+            job = Job(heals=True, models=models, asked=course.asked, resolved=course.resolved)
+            with staged(path, job, overwrite) if is_main else nullcontext(Stage.beside(path, job)) as stage:
+                accelerator.wait_for_everyone()
+                healer = Healer(student, source, course, stage)
+                with tracking(accelerator, course.recipe):
+                    history = healer.train(accelerator)
+                return healer.write(history, options, accelerator.device, base=student.name) if is_main else None
 
 
-def _open_teacher(
-    student: Checkpoint, record: Report | None, given: str | os.PathLike[str] | None, trust_remote_code: bool
-) -> Checkpoint:
+def _plan(student: Checkpoint, course: Course, out: Path, accelerator: Accelerator) -> Plan:
+    device, processes = accelerator.device, accelerator.num_processes
+    memory = course.memory_bytes(student, device) // (processes if accelerator.is_fsdp2 else 1)
+    sizes = {"memory_bytes": memory, "scratch_bytes": course.scratch_bytes(student, processes)}
+    return make_plan(student, student.raw_config, course.corpus, out, device, warnings=[], **sizes)
+
+
+def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:
+    record, trust = student.record(), {"trust_remote_code": student.trust_remote_code}
     if given is not None:
-        teacher = open_checkpoint(given, trust_remote_code=trust_remote_code)
+        teacher = open_source_of(student, record, given, **trust)
     elif record is None:
         raise InputError(f"{student.name} has no {RECORD_FILE} to name its source.", _NAME_IT)
     else:
         try:
-            teacher = open_checkpoint(
-                record.source.name, revision=record.source.revision, trust_remote_code=trust_remote_code
-            )
+            teacher = open_source_of(student, record, record.source.name, revision=record.source.revision, **trust)
         except InputError as error:
             raise InputError(f"The recorded source can't be opened. {error}", _NAME_IT) from error
     difference = next(iter(changed_settings(teacher, student)), None)
@@ -103,7 +97,10 @@ def _open_teacher(
     return teacher
 
 
-def _check_teacher(student: Checkpoint, teacher: Checkpoint, record: Report | None) -> None:
+def _check_teacher(student: Checkpoint, teacher: Checkpoint) -> None:
+    for checkpoint in (student, teacher):
+        checkpoint.fetch()
+    record = student.record()
     student.describe()  # refuses weights that aren't finite
     digest = teacher.describe().digest
     if record and record.source.digest != digest:

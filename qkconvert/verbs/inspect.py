@@ -1,93 +1,104 @@
 """Measure a model's attention logits, head by head."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..checkpoint.folder import open_checkpoint
-from ..devices import choose_device
-from ..engine.attention import logit_ceiling, logit_chunks, queries_and_keys
-from ..engine.decoder import Decoder, Layer
-from ..engine.states import Stream
-from ..errors import machine_failures
-from ..files import replacing, scratch_folder
-from ..options import TextOptions
+from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
+from ..devices import choose_device, plain_torch
+from ..engine.measuring import measure_layers
+from ..engine.model import Model
+from ..engine.survey import lowest_free_cap, survey_caps
+from ..errors import InputError, machine_failures
+from ..files import read_json, replacing, scratch_folder
+from ..options import FitOptions
 from ..output.destination import check_page
 from ..output.page import MARKER, render_page
-from ..progress import progress
-from ..results.inspection import Inspection, LayerInspection
+from ..results.inspection import Inspection, LayerInspection, Moment
 from ..text.selection import Selector
 from ..text.windows import count_tokens
 
 
 def inspect(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str] | None = None,
+    model: Name | Sequence[Name],
+    out: Name | None = None,
     *,
-    data: str | os.PathLike[str] | None = None,
+    data: Name | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
+    tokenizer: Name | None = None,
+    config: Name | None = None,
     trust_remote_code: bool = False,
     overwrite: bool = False,
 ) -> Inspection:
-    """Measure a source or a converted `model`, and write a self-contained HTML page to `out` if that is given."""
-    options = TextOptions.checked(data=data, tokens=tokens, seq_len=seq_len)
+    """Measure a decoder, or a list of checkpoints of one run, and write an HTML page to `out` if that is given."""
+    options = FitOptions.checked(data=data, tokens=tokens, seq_len=seq_len)
     device = choose_device(device)
-    checkpoint = open_checkpoint(model, converted=None, revision=revision, trust_remote_code=trust_remote_code)
-    page = (
-        None if out is None else check_page(out, MARKER, checkpoint.location.folder, options.data, overwrite=overwrite)
-    )
-    windows = Selector(checkpoint.tokenizer, checkpoint.config, options).for_evaluation()
-    windows = [window for window in windows if not window.answers]
-    checkpoint.fetch()
+    opening: dict[str, Any] = {"revision": revision, "tokenizer": tokenizer, "config": config}
+    with plain_torch(device):
+        run = _open_run(model, trust_remote_code=trust_remote_code, **opening)
+        inputs = [folder for checkpoint in run for folder in checkpoint.folders]
+        page = None if out is None else check_page(out, MARKER, *inputs, options.data, overwrite=overwrite)
+        latest, architecture = run[-1], run[-1].architecture
+        selector = Selector(latest.tokenizer, architecture, options)
+        windows = [window for window in selector.for_evaluation() if not window.answers]
 
-    decoder, layers = Decoder(checkpoint.config, checkpoint.weights, device), []
-    with torch.no_grad(), scratch_folder() as scratch, progress("Inspecting layers", decoder.depth) as advance:
-        stream = Stream(scratch, "text", windows, decoder)
-        stream.start()
-        for depth in range(decoder.depth):
-            layer = decoder.layer(depth)
-            stream.advance(depth, layer)
-            layers.append(_inspect_layer(layer, stream.at(depth), checkpoint.has_qk_norm))
-            stream.forget(depth)
-            del layer  # before the next is loaded
-            advance()
-    inspection = Inspection(model=checkpoint.name, tokens=count_tokens(windows), layers=layers)
+        with scratch_folder() as scratch:
+            measured = [measure_layers(_model(checkpoint, device), windows, scratch) for checkpoint in run]
+            can_cool = architecture.family.target or architecture.is_target
+            caps = survey_caps(_model(latest, device), selector.for_caps(), options, scratch) if can_cool else []
+    inspection = Inspection(
+        model=latest.name,
+        tokens=count_tokens(windows),
+        layers=measured[-1],
+        caps=caps,
+        recommended_cap=lowest_free_cap(caps) if caps else None,
+        history=list(map(_moment, run, measured)) if len(run) > 1 else [],
+    )
     if page:
         _write(page, inspection)
     return inspection
 
 
-def _inspect_layer(layer: Layer, states: Iterable[Tensor], has_qk_norm: bool) -> LayerInspection:
-    highs, lows, entropies, q_lengths, k_lengths = [], [], [], [], []
-    for hidden in states:
-        q_HTd, k_HTd = queries_and_keys(layer, hidden)
-        q_lengths.append(q_HTd.norm(dim=-1).mean(0))
-        k_lengths.append(k_HTd.norm(dim=-1).mean(0))
-        for logits, visible in logit_chunks(layer, q_HTd, k_HTd):
-            lows.append(logits.masked_fill_(~visible, torch.inf).amin(-1))
-            highs.append(logits.masked_fill_(~visible, -torch.inf).amax(-1))
-            entropies.append(torch.special.entr(logits.softmax(-1)).sum(-1))
-    high_HT, low_HT = torch.cat(highs, 1), torch.cat(lows, 1)
-    return LayerInspection(
-        peak_logit=high_HT.maximum(-low_HT).amax(1).tolist(),
-        centred_peak=((high_HT - low_HT).amax(1) / 2).tolist(),
-        entropy=torch.cat(entropies, 1).mean(1).tolist(),
-        q_length_first=_mean(lengths[:1] for lengths in q_lengths),
-        q_length_rest=_mean(lengths[1:] for lengths in q_lengths),
-        k_length_first=_mean(lengths[:1] for lengths in k_lengths),
-        k_length_rest=_mean(lengths[1:] for lengths in k_lengths),
-        ceiling=logit_ceiling(layer) if has_qk_norm else None,
+def _open_run(models: Name | Sequence[Name], **opening: Any) -> list[Checkpoint]:
+    """In the order of their steps, since a shell lists checkpoint-1000 before checkpoint-200."""
+    names = [models] if isinstance(models, str | os.PathLike) else list(models)
+    if not names:
+        raise InputError("The list of models is empty.", "Name at least one.")
+    run = [open_checkpoint(name, "any", **opening) for name in names]
+    for checkpoint in run:
+        if len({(c.architecture.depth, c.architecture.head_counts) for c in (run[0], checkpoint)}) > 1:
+            cause = f"{run[0].name} and {checkpoint.name} differ in their layers or heads."
+            raise InputError(cause, "Give checkpoints of one run, or inspect each alone.")
+    return run if None in map(_step, run) else sorted(run, key=lambda checkpoint: _step(checkpoint) or 0)
+
+
+def _step(checkpoint: Checkpoint) -> int | None:
+    if "trainer_state.json" in checkpoint.location.sizes:
+        step = read_json(checkpoint.location.fetch("trainer_state.json")).get("global_step")
+        return step if isinstance(step, int) else None
+    numbered = re.search(r"(?:checkpoint|ckpt|step|iter)[-_]?(\d+)$", checkpoint.name)
+    return int(numbered[1]) if numbered else None
+
+
+def _model(checkpoint: Checkpoint, device: torch.device) -> Model:
+    checkpoint.fetch()
+    return Model(checkpoint.architecture, checkpoint.tensors, device)
+
+
+def _moment(checkpoint: Checkpoint, layers: list[LayerInspection]) -> Moment:
+    return Moment(
+        model=checkpoint.name,
+        step=_step(checkpoint),
+        peak_logit=[layer.peak_logit for layer in layers],
+        centred_peak=[layer.centred_peak for layer in layers],
     )
-
-
-def _mean(parts: Iterable[Tensor]) -> float:
-    return torch.cat(list(parts)).mean().item()
 
 
 def _write(page: Path, inspection: Inspection) -> None:

@@ -1,5 +1,6 @@
 """Turn a loaded model into its converted class in place, or leave it exactly as it was."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,17 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from ..checkpoint.config import skeleton
+from ..checkpoint.config import without_target
 from ..errors import InputError
-from ..families.table import UNQUANTISED, refuse_unconvertible
+from ..families.architecture import Architecture
+from ..families.refusals import UNQUANTISED, refuse_unconvertible, text_type
+from ..families.table import TARGETS
 
 _PATCH_FIRST = "Patch the plain model first, and wrap it afterwards."
-_NORMS = ("q_norm", "k_norm")
 
 
-def check_patchable(model: Any) -> None:
+def check_patchable(model: Any, may_have_norms: bool) -> Architecture:
     if hasattr(model, "peft_config") or any("peft." in type(m).__module__ for m in _modules(model)):
         raise InputError(
             "The model has PEFT adapters.", "Merge them with merge_and_unload, or patch before adding them."
@@ -27,20 +29,27 @@ def check_patchable(model: Any) -> None:
         raise InputError(f"patch needs a transformers model, not {type(model).__name__}.", _PATCH_FIRST)
     if getattr(model, "is_quantized", False) or getattr(model.config, "quantization_config", None):
         raise InputError("The model is quantised.", UNQUANTISED)
-    refuse_unconvertible(model.config.to_dict(), "The model")
+    if not (may_have_norms and text_type(model.config.to_dict(), "The model") in TARGETS):
+        refuse_unconvertible(model.config.to_dict(), "The model")
     if any(p.is_meta for p in model.parameters()) or any(_is_offloaded(module) for module in model.modules()):
         remedy = "Load it without offloading, or use qkconvert.convert, which holds one layer at a time."
         raise InputError("Some of the model's weights are offloaded or not loaded.", remedy)
     if any(type(p) is not nn.Parameter or not p.is_floating_point() or not p.numel() for p in model.parameters()):
         raise InputError("The model's weights are sharded or quantised.", _PATCH_FIRST)
-    stock = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
-    if type(model) is not stock:
-        cause = f"patch needs a stock causal language model, not {type(model).__name__}."
-        raise InputError(cause, "Load it with AutoModelForCausalLM.")
-    expected = {name: type(module) for name, module in skeleton(model.config).named_modules()}
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    with without_target("The model"):
+        architecture = Architecture(config)
+    if type(model) is not type(architecture.skeleton):
+        cause = f"patch needs a stock class, not {type(model).__name__}."
+        raise InputError(cause, f"Load it with {architecture.task.auto_class}.")
+    if architecture.head:
+        config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    expected = {name: type(module) for name, module in architecture.skeleton.named_modules()}
     found = {name: type(module) for name, module in model.named_modules()}
     if odd := sorted(name for name in expected.keys() | found.keys() if expected.get(name) is not found.get(name)):
         raise InputError(f"The module {odd[0]} has been replaced, added or removed.", _PATCH_FIRST)
+    return architecture
 
 
 def _modules(model: Any) -> Iterator[nn.Module]:
@@ -53,24 +62,27 @@ def _is_offloaded(module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def install(model: PreTrainedModel, config: PreTrainedConfig, tensors: Mapping[str, Tensor]) -> None:
-    """Modules and parameters keep their identity, so hooks, flags and optimisers stay attached."""
-    config._attn_implementation = model.config._attn_implementation
-    config._experts_implementation = model.config._experts_implementation
-    config.dtype = model.config.dtype
-    twin = skeleton(config)
+def install(model: PreTrainedModel, target: Architecture, tensors: Mapping[str, Tensor]) -> None:
+    """`tensors` are those that change. Modules and parameters that the target has too keep their identity."""
+    twin = target.skeleton
+    twin.config._attn_implementation = model.config._attn_implementation
+    twin.config._experts_implementation = model.config._experts_implementation
+    twin.config.dtype = model.config.dtype
     changed = {name: parameter for name, parameter in model.named_parameters() if name in tensors}
     with _all_or_nothing(model, changed):
-        for name, module in list(model.named_modules()):
-            _become(module, twin.get_submodule(name), config)
-        for layer, twin_layer in zip(model.model.layers, twin.model.layers, strict=True):
-            _add_norms(layer.self_attn, twin_layer.self_attn)
+        _become(model, twin)
         for name, parameter in model.named_parameters():
             if name in tensors:
-                parameter.copy_(tensors[name])
+                _set(parameter, tensors[name])
         vars(model).pop("_weight_conversions", None)  # a Mixtral's would save the experts under names that don't reload
         model.name_or_path = ""  # or PEFT would record the source as the base of adapters trained from here on
-        _prove_norms_run(model)
+        _prove_norms_run(model, target)
+
+
+def _set(parameter: nn.Parameter, value: Tensor) -> None:
+    if parameter.shape != value.shape:  # q_proj gains rows where the target gates its attention
+        parameter.data, parameter.grad = parameter.new_empty(value.shape), None
+    parameter.copy_(value)
 
 
 @contextmanager
@@ -92,18 +104,31 @@ def _all_or_nothing(model: nn.Module, changed: dict[str, nn.Parameter]) -> Itera
             vars(module).clear()
             vars(module).update(attributes)
         for name, parameter in changed.items():
-            parameter.copy_(values[name])
+            _set(parameter, values[name])
         raise
 
 
-def _become(module: Any, twin: nn.Module, config: PreTrainedConfig) -> None:
-    """Take the twin's class, and the attributes that this class expects."""
-    if type(module) is type(twin):
-        return
+def _become(module: Any, twin: nn.Module) -> None:
+    """Take the twin's class and children, and the attributes that this class expects."""
+    if "config" in vars(twin):
+        module.config = twin.config
+    if type(module) is not type(twin):
+        _take_class(module, twin)
+    like, own = next(module.parameters(), None), dict(module.named_children())
+    for name, child in twin.named_children():
+        if name in own:
+            _become(own[name], child)
+        elif like is not None:  # a norm, or a part of a fused projection
+            own[name] = child.to_empty(device=like.device).to(like.dtype)
+            own[name].train(module.training).requires_grad_(like.requires_grad)
+    module._modules = {name: own[name] for name in twin._modules}  # in the order that a reloaded model has
+
+
+def _take_class(module: Any, twin: nn.Module) -> None:
     module.__class__ = type(twin)
-    vars(module).update(vars(twin) | vars(module))
-    if "config" in vars(module):
-        module.config = config
+    settings = {name: value for name, value in vars(twin).items() if isinstance(value, int | float | None)}
+    kept = {name: vars(module)[name] for name in ("training", "gradient_checkpointing") if name in vars(module)}
+    vars(module).update(vars(twin) | vars(module) | {k: v for k, v in settings.items() if k[0] != "_"} | kept)
     if "_kernel_funcs" in vars(twin):  # under torch.compile, the old class's RoPE function would recurse for ever
         module._kernel_funcs = vars(twin)["_kernel_funcs"]
     # Under a device_map, accelerate's hook has kept the old class's forward, which would skip the norms.
@@ -111,15 +136,8 @@ def _become(module: Any, twin: nn.Module, config: PreTrainedConfig) -> None:
         module._old_forward = MethodType(type(twin).forward, module)
 
 
-def _add_norms(attention: Any, twin: Any) -> None:
-    like = attention.q_proj.weight
-    for name in _NORMS:
-        norm = getattr(twin, name).to_empty(device=like.device).to(like.dtype)
-        setattr(attention, name, norm.train(attention.training).requires_grad_(like.requires_grad))
-
-
-def _prove_norms_run(model: PreTrainedModel) -> None:
-    norms = [getattr(layer.self_attn, name) for layer in model.model.layers for name in _NORMS]
+def _prove_norms_run(model: PreTrainedModel, target: Architecture) -> None:
+    norms = [norm for layer in target.layers_of(model) for norm in target.norms_of(layer.self_attn)]
     ran: set[nn.Module] = set()
     hooks = [norm.register_forward_hook(lambda module, *_: ran.add(module)) for norm in norms]
     modes = {module: module.training for module in model.modules()}

@@ -1,22 +1,25 @@
 """Give a loaded model QK-norm, in place."""
 
-import os
+from typing import Literal
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..checkpoint.config import converted_fields, resolve
-from ..checkpoint.folder import check_vocabulary, describe
+from ..checkpoint.config import resolve, without_target
+from ..checkpoint.folder import Name, check_vocabulary
+from ..checkpoint.identity import describe
 from ..checkpoint.tensors import LiveTensors
-from ..devices import choose_device, full_precision
-from ..engine.conversion import Conversion, ballast_fields
-from ..engine.decoder import Decoder
+from ..devices import choose_device, plain_torch
+from ..engine.conversion import Conversion
+from ..engine.model import Model
 from ..errors import InputError
+from ..families.translation import converted_fields
 from ..files import scratch_folder
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
 from ..progress import warn
 from ..results.record import Report
 from ..text.selection import Selector
+from .advice import with_warnings
 from .live import check_patchable, install
 
 
@@ -27,39 +30,38 @@ def patch(
     style: Style = "qwen3",
     init: Init = "ballast",
     headroom: float = DEFAULT_HEADROOM,
-    data: str | os.PathLike[str] | None = None,
+    max_logit: float | Literal["auto"] | None = None,
+    data: Name | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
     max_kl: float | None = None,
     device: str | torch.device | None = None,
 ) -> Report:
-    """Add QK-norm to a loaded causal language model, and return the self-check.
+    """Add QK-norm to a loaded model, and return the self-check.
 
     The arguments are those of `convert`; `device` defaults to the model's. The model is changed only at the very end,
     and is as it was if this raises. Build the optimiser afterwards, so that it has the new gains.
     """
-    options = FitOptions.checked(
-        style=style, init=init, headroom=headroom, data=data, tokens=tokens, seq_len=seq_len, max_kl=max_kl
-    )
-    check_patchable(model)
+    text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
+    options = FitOptions.checked(style=style, init=init, headroom=headroom, max_logit=max_logit, **text)
+    architecture = check_patchable(model, may_have_norms=max_logit is not None)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise InputError(f"patch needs a tokenizer, not {type(tokenizer).__name__}.", "Load it with AutoTokenizer.")
-    check_vocabulary(tokenizer, model.config)
-    device = choose_device(device or model.model.layers[0].self_attn.q_proj.weight.device)
-    corpus = Selector(tokenizer, model.config, options).for_fit()
-    for warning in corpus.warnings:
-        warn(warning)
+    check_vocabulary(tokenizer, architecture.text)
+    device = choose_device(device or next(architecture.layers_of(model)[0].parameters()).device)
 
-    fields = converted_fields(model.config, model.config.to_diff_dict(), style)
-    fields["tie_word_embeddings"] = model.lm_head.weight is model.get_input_embeddings().weight
-    weights = LiveTensors(model)
-    origin = describe(model.name_or_path, None, model.config, weights)
-    source, target = (Decoder(config, weights, device) for config in (model.config, resolve(fields)))
-    fitted: dict[str, torch.Tensor] = {}
-    with scratch_folder() as scratch, full_precision(device):
-        conversion = Conversion(source, target, corpus, options, scratch)
-        report = conversion.run(lambda layer, tensors: fitted.update(tensors), origin, corpus.warnings)
-    for failure in report.failures():
-        warn(failure)
-    install(model, resolve(fields | ballast_fields(report)), fitted)
+    with plain_torch(device), scratch_folder() as scratch:
+        with without_target("The model"):
+            fields = converted_fields(architecture, architecture.config.to_diff_dict(), style)
+        corpus = Selector(tokenizer, architecture, options).for_fit()
+        for warning in corpus.warnings:
+            warn(warning)
+
+        source = Model(architecture, LiveTensors(model), device)
+        origin = describe(model.name_or_path, None, architecture, source.tensors)
+        converted = Conversion(source, resolve(fields), corpus, options, scratch).run(origin)
+        report = with_warnings(converted.report, corpus.warnings, 'patch(model, tokenizer, max_logit="auto")')
+        for failure in report.failures():
+            warn(failure)
+        install(model, resolve(fields | converted.config_notes()), converted.changes())
     return report

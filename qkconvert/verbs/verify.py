@@ -1,41 +1,41 @@
 """Judge a converted model against its source."""
 
 import itertools
-import os
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..checkpoint.folder import Checkpoint, open_checkpoint
+from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.tokenizer import tokenizer_difference
-from ..devices import choose_device
+from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors, compare
-from ..engine.decoder import Decoder
-from ..engine.head import Scores, score
-from ..engine.selfcheck import mean
-from ..engine.states import Stream
+from ..engine.model import Layer, Model
+from ..engine.readout import Scores, mean, score
+from ..engine.walk import Walk
 from ..files import scratch_folder
-from ..options import DEFAULT_MAX_KL, TextOptions
-from ..progress import progress
+from ..options import TextOptions
 from ..results.verification import Verification, WorstToken
 from ..text.selection import WINDOW, Selector
 from ..text.windows import Window
+from .pairs import open_source_of
 
 _NOISE_WINDOWS = 2  # bf16 is slow on many CPUs
 _WORST_TOKENS, _CONTEXT_TOKENS = 5, 12
 
 
 def verify(
-    source: str | os.PathLike[str],
-    converted: str | os.PathLike[str],
+    source: Name,
+    converted: Name,
     *,
-    data: str | os.PathLike[str] | None = None,
+    data: Name | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
     max_kl: float | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
+    tokenizer: Name | None = None,
+    config: Name | None = None,
     trust_remote_code: bool = False,
 ) -> Verification:
     """Compare `converted` with `source`, a layer at a time. The arguments are the command's flags.
@@ -44,61 +44,54 @@ def verify(
     """
     options = TextOptions.checked(data=data, tokens=tokens, seq_len=seq_len, max_kl=max_kl)
     device = choose_device(device)
-    original = open_checkpoint(source, revision=revision, trust_remote_code=trust_remote_code)
-    model = open_checkpoint(converted, converted=True, trust_remote_code=trust_remote_code)
-    settings = changed_settings(original, model)
-    windows = Selector(original.tokenizer, original.config, options).for_evaluation()
-    for checkpoint in (original, model):
-        checkpoint.fetch()
+    opening = {"revision": revision, "tokenizer": tokenizer, "config": config, "trust_remote_code": trust_remote_code}
+    with plain_torch(device), scratch_folder() as scratch:
+        model = open_checkpoint(converted, "converted", trust_remote_code=trust_remote_code)
+        original = open_source_of(model, model.record(), source, **opening)
+        settings = changed_settings(original, model)
+        windows = Selector(original.tokenizer, original.architecture, options).for_evaluation()
+        for checkpoint in (original, model):
+            checkpoint.fetch()
 
-    with scratch_folder() as scratch:
-        fidelity, layers, scores = compare(original, model, windows, scratch, device)
-        noise = _bf16_noise(original, [s.window for s in scores[:_NOISE_WINDOWS]], scratch, device)
-    return Verification(
-        source=original.name,
-        converted=model.name,
-        fidelity=fidelity,
-        layers=layers,
-        max_kl=DEFAULT_MAX_KL if options.max_kl is None else options.max_kl,
-        bf16_noise_kl=noise,
-        kl_by_kind={
-            k: mean([s.kl for s in scores if s.window.kind == k]) for k in sorted({s.window.kind for s in scores})
-        },
-        kl_by_position=_by_quarter(scores),
-        worst_tokens=_worst_tokens(scores, original.tokenizer),
-        tokenizer_difference=tokenizer_difference(original.tokenizer, model.tokenizer),
-        changed_settings=settings,
-        changed_tensors=list(changed_tensors(original, model)),
-    )
+        checked, scores = compare(original, model, windows, options, scratch, device)
+        kinds = sorted({s.window.kind for s in scores})
+        return Verification(
+            **dict(checked),
+            source=original.name,
+            converted=model.name,
+            bf16_noise_kl=_bf16_noise(original, [s.window for s in scores[:_NOISE_WINDOWS]], scratch, device),
+            kl_by_kind={kind: mean([s.error for s in scores if s.window.kind == kind]) for kind in kinds},
+            kl_by_position=_by_quarter(scores),
+            worst_tokens=_worst_tokens(scores, original.tokenizer),
+            tokenizer_difference=tokenizer_difference(original.tokenizer, model.tokenizer),
+            changed_settings=settings,
+            changed_tensors=list(changed_tensors(original, model)),
+        )
 
 
 @torch.no_grad()
 def _bf16_noise(source: Checkpoint, windows: list[Window], scratch: Path, device: torch.device) -> float:
-    decoder = Decoder(source.config, source.weights, device)
+    walk = Walk("Measuring bf16 noise", Model(source.architecture, source.tensors, device), scratch)
     windows = [Window(window.ids[:WINDOW], window.kind) for window in windows]
-    exact, rounded = (Stream(scratch, name, windows, decoder) for name in ("fp32", "bf16"))
-    exact.start()
-    rounded.start()
-    with progress("Measuring bf16 noise", decoder.depth) as advance:
-        for depth in range(decoder.depth):
-            layer = decoder.layer(depth)
-            exact.advance(depth, layer)
-            layer.module.bfloat16()
-            rounded.advance(depth, layer)
-            exact.forget(depth)
-            rounded.forget(depth)
-            advance()
-    return mean([s.kl for s in score(windows, (decoder, exact.final()), (decoder, rounded.final()), torch.bfloat16)])
+    exact, rounded = (walk.stream(name, windows) for name in ("fp32", "bf16"))
+
+    def visit(layer: Layer) -> None:
+        exact.advance(layer)
+        layer.module.bfloat16()
+        rounded.advance(layer)
+
+    walk.run(visit)
+    return mean([s.error for s in score(exact, rounded, torch.bfloat16)])
 
 
 def _by_quarter(scores: list[Scores]) -> dict[str, float]:
-    longest = max(len(s.kl) for s in scores)
+    longest = max(len(s.error) for s in scores)
     edges = sorted({longest * quarter // 4 for quarter in range(5)})
-    return {f"{a}-{b - 1}": mean([s.kl[a:b] for s in scores]) for a, b in itertools.pairwise(edges)}
+    return {f"{a}-{b - 1}": mean([s.error[a:b] for s in scores]) for a, b in itertools.pairwise(edges)}
 
 
 def _worst_tokens(scores: list[Scores], tokenizer: PreTrainedTokenizerBase) -> list[WorstToken]:
-    candidates = [(s.kl[i].item(), i, s.window) for s in scores for i in s.kl.argsort()[-_WORST_TOKENS:].tolist()]
+    candidates = [(s.error[i].item(), i, s.window) for s in scores for i in s.error.argsort()[-_WORST_TOKENS:].tolist()]
     return [
         WorstToken(kl=kl, kind=w.kind, position=i, context=tokenizer.decode(w.ids[: i + 1][-_CONTEXT_TOKENS:]))
         for kl, i, w in sorted(candidates, key=lambda candidate: -candidate[0])[:_WORST_TOKENS]

@@ -1,0 +1,111 @@
+"""Hand one of transformers' layers to the fit, which knows only tensors."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoint.tensors import Translated
+from ..errors import InputError
+from ..fit.channel import Context
+from ..fit.cooling import measure_reach
+from ..fit.heads import Heads
+from ..fit.layer import Fitted, fit_ballast, fit_gains_only
+from ..options import FitOptions
+from ..text.selection import WINDOW
+from .model import Layer
+from .stream import Stream
+
+_SAMPLE_WINDOWS = 12
+
+
+class LayerFit:
+    """`text` is a stream that has reached `layer`."""
+
+    def __init__(self, layer: Layer, translated: Translated, text: Stream, options: FitOptions) -> None:
+        self.layer, self._translated, self._text, self._options = layer, translated, text, options
+        self._architecture = layer.model.architecture
+        self._path = self._architecture.attention_path(layer.index)
+        self._has_bias = f"{self._path}q_proj.bias" in translated
+        count = len(text.windows)
+        self._chosen = sorted({i * count // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)})
+        self._call = text.call(max(self._chosen, key=lambda i: min(len(text.windows[i].ids), WINDOW)), layer)
+
+    def reach(self) -> Tensor:
+        headroom = self._options.headroom if self._options.init == "ballast" else 1
+        return measure_reach(self.heads(), self._context, torch.cat(self.sample), headroom)
+
+    def fit(self, cooling_H: Tensor | None = None) -> Fitted:
+        heads, options = self.heads(), self._options
+        if cooling_H is not None:
+            heads.cool(cooling_H)
+        if options.init == "ballast":
+            settings = {"style": options.style, "headroom": options.headroom}
+            eps = self._architecture.text.rms_norm_eps
+            fitted = fit_ballast(heads, self._context, self._inputs, self.sample, eps=eps, **settings)  # type: ignore[arg-type]
+        else:
+            fitted = fit_gains_only(heads, self._inputs, style=options.style, measured=options.init == "rms")
+        return fitted if self._order is None else fitted.reordered(self._order.argsort())
+
+    def heads(self) -> Heads:
+        """A copy to work on."""
+        q, k = self._by_head("q_proj"), self._by_head("k_proj")
+        return Heads(*((q, k) if self._order is None else (q[:, self._order], k[:, self._order])), self._has_bias)
+
+    @cached_property
+    def sample(self) -> list[Tensor]:
+        """A few short windows of the attention's input."""
+        sample = [self._prepared(self._text.read(window)[:WINDOW]) for window in self._chosen]
+        if not torch.stack([x_TD.sum() for x_TD in sample]).isfinite().all():
+            cause = f"The input of layer {self.layer.index} holds NaN or infinity, from its norm or the embedding."
+            raise InputError(cause, "Use a checkpoint that runs with finite values.")
+        return sample
+
+    def _inputs(self) -> Iterator[Tensor]:
+        return map(self._prepared, self._text.states())
+
+    def _prepared(self, hidden_TD: Tensor) -> Tensor:
+        x_TD = self.layer.module.input_layernorm(hidden_TD)
+        return nn.functional.pad(x_TD, (0, 1), value=1) if self._has_bias else x_TD
+
+    def _plain(self, part: str) -> Tensor:
+        """One of the attention's tensors, unfused and with any multiplier folded in, but not rounded."""
+        how = self._translated.how(self._path + part)
+        name = how.source.removeprefix(self._architecture.layer_path(self.layer.index))
+        return how.cut_and_scaled(self.layer.module.get_parameter(name))
+
+    def _by_head(self, projection: str) -> Tensor:
+        """[heads, head size, inputs], with any bias as the last column."""
+        weight = self._plain(f"{projection}.weight")
+        if self._has_bias:
+            weight = torch.cat([weight, self._plain(f"{projection}.bias")[:, None]], 1)
+        return weight.unflatten(0, (-1, self._architecture.head_dim))
+
+    @cached_property
+    def _context(self) -> Context:
+        dim, span = self._architecture.head_dim, slice(0, max(map(len, self.sample)))
+        cos, sin = (part[0, span, : self._turned // 2] for part in self._call.kwargs["position_embeddings"])
+        still = (0, (dim - self._turned) // 2)
+        return Context(
+            v_KdD=self._by_head("v_proj"),
+            o_HdD=self.layer.attention.o_proj.weight.T.unflatten(0, (-1, dim)),
+            cos_TP=nn.functional.pad(cos, still, value=1),
+            sin_TP=nn.functional.pad(sin, still),
+            visible_TT=self._call.kwargs["attention_mask"].visible(span, span),
+            scaling=dim**-0.5,
+        )
+
+    @property
+    def _turned(self) -> int:
+        """How many of a head's channels RoPE turns."""
+        has_rope = self._architecture.family.has_rope(self._architecture.text, self.layer.index)
+        return self._call.kwargs["position_embeddings"][0].shape[-1] if has_rope else 0
+
+    @cached_property
+    def _order(self) -> Tensor | None:
+        """The fit pairs channel p with p + d/2. Where RoPE turns only some, the others are paired up behind those."""
+        channels = torch.arange(self._architecture.head_dim, device=self.layer.model.device)
+        if self._turned in (0, len(channels)):
+            return None
+        return torch.cat([channels[: self._turned].view(2, -1), channels[self._turned :].view(2, -1)], 1).flatten()

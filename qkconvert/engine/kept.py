@@ -1,0 +1,52 @@
+"""Each layer's new tensors and row maps, which wait in the scratch folder until the model is written."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..checkpoint.tensors import Edited, Spec, Tensors
+from ..checkpoint.weights import DTYPES
+from ..families.architecture import Architecture
+from ..fit.maps import RowMap
+
+
+class Kept:
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
+        self._folder, self._architecture = folder, architecture
+
+    def add(self, layer: int, tensors: Mapping[str, Tensor], maps: Mapping[str, RowMap]) -> None:
+        parts = {f"{name} {field}": tensor for name, row_map in maps.items() for field, tensor in vars(row_map).items()}
+        for kind, content in (("tensors", tensors), ("maps", parts)):
+            save_file({name: tensor.cpu().contiguous() for name, tensor in content.items()}, self._path(kind, layer))
+
+    def over(self, base: Tensors) -> Edited:
+        made = {}
+        for path in (self._path("tensors", layer) for layer in range(self._architecture.depth)):
+            with safe_open(path, "pt", backend="pread") as file:
+                for name, stored in ((name, file.get_slice(name)) for name in file.offset_keys()):
+                    made[name] = Spec(tuple(stored.get_shape()), DTYPES[stored.get_dtype()]), partial(_read, path, name)
+        return Edited(base, made)
+
+    def row_maps(self) -> dict[str, RowMap]:
+        """By the projection's path, such as "model.layers.0.self_attn.q_proj"."""
+        maps = {}
+        for layer in range(self._architecture.depth):
+            parts, path = (
+                load_file(self._path("maps", layer), backend="pread"),
+                self._architecture.attention_path(layer),
+            )
+            for name in {key.split()[0] for key in parts}:
+                maps[path + name] = RowMap(parts[f"{name} matrix_Hdd"], parts[f"{name} fresh_Hd"])
+        return maps
+
+    def _path(self, kind: str, layer: int) -> Path:
+        return self._folder / f"{kind}-{layer}.safetensors"
+
+
+def _read(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt", backend="pread") as file:
+        return file.get_tensor(name)

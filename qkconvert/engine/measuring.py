@@ -1,0 +1,55 @@
+"""Each head's logits, entropy and lengths, as attention itself sees them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..results.inspection import LayerInspection
+from ..text.windows import Window
+from .attention import Sight
+from .ceiling import logit_ceiling
+from .model import Layer, Model
+from .walk import Walk
+
+
+def measure_layers(model: Model, windows: Sequence[Window], folder: Path) -> list[LayerInspection]:
+    walk = Walk("Inspecting layers", model, folder)
+    stream = walk.stream("text", windows)
+
+    def visit(layer: Layer) -> LayerInspection:
+        tally = _Tally()
+        stream.advance(layer, tally.add)
+        has_norms = model.architecture.norms_of(layer.attention)
+        return tally.result(logit_ceiling(layer, stream.call(0, layer)) if has_norms else None)
+
+    return walk.run(visit)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._by_query: list[Tensor] = []  # [3, heads, queries]: the lowest logit, the highest, and the entropy
+        self._lengths: list[Tensor] = []  # [2, tokens]: of q and of k
+
+    def add(self, sight: Sight) -> None:
+        self._lengths.append(torch.stack([side.norm(dim=-1).mean(0) for side in (sight.q_HTd, sight.k_KTd)]))
+        for logits, visible in sight.logit_chunks():
+            low = logits.masked_fill_(~visible, torch.inf).amin(-1)
+            high = logits.masked_fill_(~visible, -torch.inf).amax(-1)
+            self._by_query.append(torch.stack([low, high, torch.special.entr(logits.softmax(-1)).sum(-1)]))
+
+    def result(self, ceiling: float | None) -> LayerInspection:
+        low_HT, high_HT, entropy_HT = torch.cat(self._by_query, -1)
+        q_first, k_first = torch.stack([lengths[:, 0] for lengths in self._lengths]).mean(0).tolist()
+        q_rest, k_rest = torch.cat([lengths[:, 1:] for lengths in self._lengths], 1).mean(1).tolist()
+        return LayerInspection(
+            peak_logit=high_HT.maximum(-low_HT).amax(1).tolist(),
+            centred_peak=((high_HT - low_HT).amax(1) / 2).tolist(),
+            entropy=entropy_HT.mean(1).tolist(),
+            q_length_first=q_first,
+            q_length_rest=q_rest,
+            k_length_first=k_first,
+            k_length_rest=k_rest,
+            ceiling=ceiling,
+        )

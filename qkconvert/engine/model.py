@@ -1,0 +1,184 @@
+"""A model in pieces: its class's own forward, with weights only for the part that is running.
+
+The *frame* is that class with gaps where its decoder layers were. Run up to the gaps, it gives the first hidden states
+and all that each layer is called with. Run from the last gap on, it gives the readout. So no step is written twice.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from ..checkpoint.tensors import Tensors
+from ..errors import InputError
+from ..families.architecture import Architecture, expert_parts
+from ..results.record import LayerCooling
+from ..text.windows import Window
+from . import attention
+from .attention import Observer
+
+
+class Call(NamedTuple):
+    """What a layer is given beside the hidden states: its mask, RoPE and positions."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _Reached(Exception):
+    """The frame has called its last layer."""
+
+
+class Model:
+    def __init__(self, architecture: Architecture, tensors: Tensors, device: torch.device) -> None:
+        self.architecture, self.tensors, self.device = architecture, tensors, device
+        with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+            self._frame = architecture.build()
+        trunk = self._frame.get_decoder()
+        self._config = trunk.config
+        self._config._attn_implementation_internal = self._frame.config._attn_implementation_internal = attention.NAME
+        self._config.pad_token_id = 0  # a classifier takes no batch without one, and nothing here is padded
+        self._layers = architecture.layers_of(self._frame)
+        self._gap: Any = None
+        trunk.layers = nn.ModuleList(map(self._gap_for, self._layers))
+        for module in self._frame.modules():
+            module._buffers.update({name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)})
+        for name, parameter in self._frame.state_dict().items():
+            if architecture.is_in_frame(name):
+                self._assign(name, self.read(name, parameter.shape))
+        self._embedding = self._frame.get_input_embeddings()
+        self._embedding.padding_idx = None
+        self._embedding.register_forward_pre_hook(lambda _, args: torch.searchsorted(self._known_ids, args[0]))
+
+    def enter(self, batches: Sequence[Sequence[Window]]) -> Iterator[tuple[Tensor, list[Call]]]:
+        """For each batch of windows of one length, the first layer's input and each layer's call."""
+        self._hold_embedding(torch.cat([window.ids for batch in batches for window in batch]).unique())
+        for batch in batches:
+            yield self._up_to_the_layers(input_ids=torch.stack([window.ids for window in batch]).to(self.device))
+        self._hold_embedding(torch.tensor([0]))
+
+    def layer(self, index: int, given: Mapping[str, Tensor] | None = None) -> "Layer":
+        """Load a layer in fp32. Tensors in `given`, by their names within the layer, are shared rather than read."""
+        module = copy.deepcopy(self._layers[index], {id(self._config): self._config})
+        given, path = given or {}, self.architecture.layer_path(index)
+        state = {
+            name: given[name].to(self.device, torch.float32) if name in given else self.read(path + name, t.shape)
+            for name, t in module.state_dict().items()
+        }
+        module.load_state_dict(state, assign=True)
+        return Layer(self, index, module.to(self.device))
+
+    def leave(self, hidden_ND: Tensor) -> Iterator[Tensor]:
+        """What the model returns for each of the last layer's outputs. Logits come a block of columns at a time."""
+        head = self.architecture.head
+        if head is None:
+            yield self._from_the_layers_on(hidden_ND)
+            return
+        start, bias = 0, head.replace("weight", "bias")
+        for rows in self.tensors.row_blocks(head if head in self.tensors else self.architecture.embedding):
+            self._assign(head, rows)
+            if bias in self.tensors:
+                self._assign(bias, self.tensors.read(bias)[start : start + len(rows)])
+            start += len(rows)
+            yield self._from_the_layers_on(hidden_ND)
+
+    def last_norm(self, hidden: Tensor) -> Tensor:
+        return self._frame.get_decoder().norm(hidden.to(self.device))
+
+    def read(self, name: str, shape: torch.Size) -> Tensor:
+        """A tensor as transformers would load it in fp32."""
+        if name in self.tensors:
+            return self.tensors.read(name).to(self.device).float()
+        if name.endswith("o_proj.bias"):  # Qwen3 has one where Qwen2 has none
+            return torch.zeros(shape, device=self.device)
+        fused = torch.empty(shape, device=self.device)
+        for expert, parts in zip(fused, expert_parts(name, len(fused)), strict=True):
+            for rows, part in zip(expert.chunk(len(parts)), parts, strict=True):
+                rows.copy_(self.tensors.read(part))
+        return fused
+
+    def _gap_for(self, layer: nn.Module) -> nn.Module:
+        gap = copy.copy(layer)  # the frame may look at a layer's attributes
+        gap.forward = lambda *args, **kwargs: self._gap(*args, **kwargs)
+        return gap
+
+    def _up_to_the_layers(self, **inputs: Tensor) -> tuple[Tensor, list[Call]]:
+        states, calls = [], []
+
+        def note(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            states.append(hidden_states)
+            calls.append(Call(args, kwargs))
+            if len(calls) == len(self._layers):
+                raise _Reached
+            return hidden_states
+
+        self._gap = note
+        with suppress(_Reached):
+            self._frame(**inputs, use_cache=False)
+        self._gap = None
+        return states[0], calls
+
+    def _from_the_layers_on(self, hidden_ND: Tensor) -> Tensor:
+        """Each token goes as a text of its own, so a classifier scores every prefix of a window."""
+        self._gap = partial(lambda hidden, *args, **kwargs: hidden, hidden_ND[:, None].to(self.device))
+        output = self._frame(input_ids=self._known_ids.new_zeros(len(hidden_ND), 1), use_cache=False, return_dict=True)
+        self._gap = None
+        return (output.logits if "logits" in output else output.last_hidden_state).flatten(1)
+
+    def _hold_embedding(self, ids: Tensor) -> None:
+        """Only these rows, in rising order."""
+        rows, start = [], 0
+        for block in self.tensors.row_blocks(self.architecture.embedding):
+            rows.append(block[ids[(ids >= start) & (ids < start + len(block))] - start].cpu())
+            if (start := start + len(block)) > ids[-1]:
+                break
+        self._known_ids = ids.to(self.device)
+        self._assign(self.architecture.embedding, torch.cat(rows))
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        path, _, last = name.rpartition(".")
+        setattr(self._frame.get_submodule(path), last, nn.Parameter(tensor.to(self.device).float(), False))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One decoder layer, called on hidden states: [windows, tokens, hidden]."""
+
+    model: Model
+    index: int
+    module: Any
+    query_factors: Tensor | None = None
+
+    @property
+    def attention(self) -> Any:
+        return self.module.self_attn
+
+    def cooled(self, cooling: LayerCooling) -> "Layer":
+        """The same weights, with the queries scaled on their way to the logits."""
+        if not cooling:
+            return self
+        architecture = self.model.architecture
+        heads = torch.tensor([cooling.heads.get(i, 1.0) for i in range(architecture.text.num_attention_heads)])
+        channels = torch.tensor([cooling.channels.get(i, 1.0) for i in range(architecture.head_dim)])
+        return replace(self, query_factors=(heads[:, None, None] * channels).to(self.model.device))
+
+    def __call__(self, hidden: Tensor, call: Call, observe: Observer | None = None) -> Tensor:
+        dtype, kwargs = next(self.module.parameters()).dtype, dict(call.kwargs)
+        if dtype != torch.float32:  # as the model's own RoPE would be
+            kwargs["position_embeddings"] = tuple(part.to(dtype) for part in kwargs["position_embeddings"])
+        token = attention.running.set((self.query_factors, observe))
+        try:
+            return self.module(hidden.to(self.model.device, dtype), *call.args, **kwargs)
+        finally:
+            attention.running.reset(token)
+
+    def not_finite(self) -> InputError:
+        broken = (name for name, tensor in self.module.state_dict().items() if not tensor.isfinite().all())
+        culprit = self.model.architecture.layer_path(self.index) + next(broken, "output")
+        return InputError(f"{culprit} holds NaN or infinity.", "Use a checkpoint that runs with finite values.")

@@ -1,0 +1,115 @@
+"""Compare what two models return, without ever holding logits for the whole vocabulary."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..text.windows import Window
+from .stream import Stream
+
+_TOKENS_PER_PASS = 2048
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One window, token by token. All but the error are for models that predict tokens."""
+
+    window: Window
+    error: Tensor  # by the measure that suits the model
+    same_top: Tensor
+    source_loss: Tensor  # of the next token, so one shorter
+    other_loss: Tensor
+
+
+def score(source: Stream, other: Stream, other_dtype: torch.dtype = torch.float32) -> list[Scores]:
+    """Both streams have passed the last layer. `other_dtype` is what the second's logits are rounded to."""
+    readout = source.model.architecture.task.readout
+    if readout == "tokens":
+        scores = [s for group in _groups(source.windows) for s in _score_tokens(source, other, group, other_dtype)]
+    else:
+        outputs = ([next(stream.model.leave(hidden)).cpu() for hidden in stream.states()] for stream in (source, other))
+        errors = _score_shifts(source.windows, *outputs) if readout == "scores" else _cosine_gaps(*outputs)
+        scores = [Scores(w, error, *[torch.empty(0)] * 3) for w, error in zip(source.windows, errors, strict=True)]
+    if not all(s.error.isfinite().all() for s in scores):
+        raise InputError("The model's final norm or head holds NaN or infinity.", "Use an earlier checkpoint.")
+    return scores
+
+
+def mean_loss(stream: Stream) -> float:
+    losses = []
+    for group in _groups(stream.windows):
+        softmax = _RunningSoftmax(stream, group)
+        for logits in softmax.blocks:
+            softmax.add(logits)
+        losses += softmax.losses()
+    return mean(losses)
+
+
+def mean(parts: Sequence[Tensor]) -> float:
+    return torch.cat(list(parts)).double().mean().item()
+
+
+def _score_shifts(windows: Sequence[Window], source: list[Tensor], other: list[Tensor]) -> list[Tensor]:
+    """How far the scores of each prefix move, over their standard deviation in the source."""
+    text = [scores for window, scores in zip(windows, source, strict=True) if not window.answers]
+    spread = torch.cat(text).var(0).mean().sqrt() + 1e-12
+    return [(a - b).square().mean(-1).sqrt() / spread for a, b in zip(source, other, strict=True)]
+
+
+def _cosine_gaps(source: list[Tensor], other: list[Tensor]) -> list[Tensor]:
+    """For each prefix, pooled by its last token or by the mean, whichever comes out worse."""
+    return [
+        1 - torch.minimum(torch.cosine_similarity(a, b), torch.cosine_similarity(a.cumsum(0), b.cumsum(0))).clamp_max(1)
+        for a, b in zip(source, other, strict=True)
+    ]
+
+
+class _RunningSoftmax:
+    """One model's log-sum-exp, top token and logit of the true token, over the vocabulary seen so far."""
+
+    def __init__(self, stream: Stream, group: range) -> None:
+        hidden, windows = torch.cat([stream.read(index) for index in group]), stream.windows[group.start : group.stop]
+        self.blocks, self.lengths = stream.model.leave(hidden), [len(window.ids) for window in windows]
+        self.targets = torch.cat([window.ids.roll(-1) for window in windows]).to(hidden.device)
+        self.log_sum, self.top_logit = torch.full((2, len(hidden)), -torch.inf, device=hidden.device)
+        self.target_logit, self.top = torch.zeros_like(self.log_sum), torch.zeros_like(self.targets)
+        self.seen = 0
+
+    def add(self, logits: Tensor) -> Tensor:
+        self.log_sum = self.log_sum.logaddexp(logits.logsumexp(-1))
+        best, index = logits.max(-1)
+        self.top = torch.where(best > self.top_logit, index + self.seen, self.top)
+        self.top_logit = self.top_logit.maximum(best)
+        column = self.targets - self.seen
+        inside = column.clamp(0, logits.shape[1] - 1)
+        self.target_logit += logits.gather(1, inside[:, None])[:, 0] * (column == inside)
+        self.seen += logits.shape[1]
+        return logits
+
+    def losses(self) -> list[Tensor]:
+        return [part[:-1] for part in (self.log_sum - self.target_logit).cpu().split(self.lengths)]
+
+
+def _score_tokens(source: Stream, other: Stream, group: range, other_dtype: torch.dtype) -> Iterator[Scores]:
+    a, b = _RunningSoftmax(source, group), _RunningSoftmax(other, group)
+    gap = torch.zeros_like(a.log_sum)  # the mean of (source's logit - other's logit) under the source
+    for logits, other_logits in zip(a.blocks, b.blocks, strict=True):
+        earlier = a.log_sum
+        difference = b.add(other_logits.to(other_dtype).float()).neg_().add_(a.add(logits))
+        gap = gap * (earlier - a.log_sum).exp() + difference.mul_(logits.sub_(a.log_sum[:, None]).exp_()).sum(-1)
+    kl = (gap + (b.log_sum - a.log_sum)).clamp_min(0)
+    kls, same = (column.cpu().split(a.lengths) for column in (kl, a.top == b.top))
+    return map(Scores, source.windows[group.start : group.stop], kls, same, a.losses(), b.losses())
+
+
+def _groups(windows: Sequence[Window]) -> Iterator[range]:
+    start = tokens = 0
+    for index, window in enumerate(windows):
+        if tokens and tokens + len(window.ids) > _TOKENS_PER_PASS:
+            yield range(start, index)
+            start, tokens = index, 0
+        tokens += len(window.ids)
+    yield range(start, len(windows))

@@ -1,0 +1,65 @@
+"""Some windows on their way through a model: their hidden states at the layer that the walk has reached."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..text.windows import Window
+from .attention import Observer
+from .model import Call, Layer, Model
+from .stores import Store, make_store
+
+BATCH_TOKENS = 2048  # matrix products run faster on this many rows than on one window's
+
+
+class Stream:
+    def __init__(self, model: Model, windows: Sequence[Window], path: Path) -> None:
+        self.model, self.windows, self.path = model, windows, path
+        self.width: int = model.architecture.text.hidden_size
+        self._starts = [0, *itertools.accumulate(len(window.ids) for window in windows)]
+        self.tokens = self._starts[-1]
+        self.store = make_store(self.tokens, self.width, model.device, path)
+        self._batches = list(_batches(windows))
+        self._calls: list[list[Call]] = []  # by window, then by layer
+        entered = model.enter([windows[batch.start : batch.stop] for batch in self._batches])
+        for batch, (hidden, calls) in zip(self._batches, entered, strict=True):
+            self.store.write(self._span(batch), hidden.flatten(0, 1))
+            self._calls += [calls] * len(batch)
+
+    def advance(self, layer: Layer, observe: Observer | None = None) -> None:
+        finite = []
+        for batch in self._batches:
+            hidden = self.store.read(self._span(batch)).unflatten(0, (len(batch), -1))
+            output = layer(hidden, self.call(batch.start, layer), observe)
+            finite.append(output.sum(-1, dtype=torch.float32).isfinite().all())
+            self.store.write(self._span(batch), output.flatten(0, 1))
+        if not torch.stack(finite).all():
+            raise layer.not_finite()
+
+    def call(self, window: int, layer: Layer) -> Call:
+        return self._calls[window][layer.index]
+
+    def read(self, window: int) -> Tensor:
+        """[tokens, hidden], on the device. It may be the store's own memory, so it lasts only until `advance`."""
+        return self.store.read(self._span(range(window, window + 1))).to(self.model.device)
+
+    def states(self) -> Iterator[Tensor]:
+        return map(self.read, range(len(self.windows)))
+
+    def copy(self, source: Store, target: Store) -> None:
+        """Between two stores of this stream's size."""
+        for span in map(self._span, self._batches):
+            target.write(span, source.read(span))
+
+    def _span(self, batch: range) -> slice:
+        return slice(self._starts[batch.start], self._starts[batch.stop])
+
+
+def _batches(windows: Sequence[Window]) -> Iterator[range]:
+    """Runs of neighbours of one length."""
+    for length, group in itertools.groupby(range(len(windows)), lambda index: len(windows[index].ids)):
+        while batch := list(itertools.islice(group, max(1, BATCH_TOKENS // length))):
+            yield range(batch[0], batch[-1] + 1)

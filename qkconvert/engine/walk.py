@@ -1,0 +1,72 @@
+"""The one loop over a model's layers. Every verb is a short function that it calls on each."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from pydantic import TypeAdapter
+
+from ..files import flush, replacing
+from ..progress import progress
+from ..text.windows import Window
+from .model import Layer, Model
+from .stores import OnDisk
+from .stream import Stream
+
+Note = TypeVar("Note")
+
+# Saving is kept to a twentieth of the time, on a disk that writes 500 MB a second.
+SECONDS_PER_BYTE_SAVED = 20 / 500e6
+
+
+class Walk:
+    """Add streams, then `run`. `folder` takes what doesn't fit in memory, and the journal."""
+
+    def __init__(self, title: str, model: Model, folder: Path, visible: bool = True) -> None:
+        self.model, self._title, self._folder, self._visible = model, title, folder, visible
+        self._streams: list[Stream] = []
+        self._journal = folder / "journal.json"
+
+    @torch.no_grad()
+    def stream(self, name: str, windows: Sequence[Window], model: Model | None = None) -> Stream:
+        self._streams.append(Stream(model or self.model, windows, self._folder / f"{name}.f32"))
+        return self._streams[-1]
+
+    @torch.no_grad()
+    def run(self, visit: Callable[[Layer], Note], journal: TypeAdapter[list[Note]] | None = None) -> list[Note]:
+        """`visit` moves the streams through a layer, and returns a note on it. One layer is loaded at a time.
+
+        With a `journal`, the notes and streams are saved now and then, and a later run carries on from there.
+        """
+        notes, depth = self._restore(journal) if journal else [], self.model.architecture.depth
+        interval = SECONDS_PER_BYTE_SAVED * sum(4 * stream.tokens * stream.width for stream in self._streams)
+        saved_at = time.monotonic()
+        with progress(self._title, depth, len(notes), self._visible) as advance:
+            for index in range(len(notes), depth):
+                notes.append(visit(self.model.layer(index)))
+                if journal and (time.monotonic() - saved_at >= interval or len(notes) == depth):
+                    self._save(len(notes), journal.dump_json(notes))
+                    saved_at = time.monotonic()
+                advance()
+        return notes
+
+    def _snapshot(self, stream: Stream, depth: int) -> OnDisk:
+        return OnDisk(stream.path.with_suffix(f".{depth}.saved"), stream.width)
+
+    def _save(self, depth: int, notes: bytes) -> None:
+        for stream in self._streams:
+            stream.copy(stream.store, self._snapshot(stream, depth))
+        for path in (*self._folder.glob(f"*.{depth}.saved"), *self._folder.glob("*.safetensors")):
+            flush(path)  # the second are whatever `visit` has kept
+        with replacing(self._journal) as scratch:
+            scratch.write_bytes(notes)
+        for path in set(self._folder.glob("*.saved")) - set(self._folder.glob(f"*.{depth}.saved")):
+            path.unlink()
+
+    def _restore(self, journal: TypeAdapter[list[Note]]) -> list[Note]:
+        notes = journal.validate_json(self._journal.read_bytes()) if self._journal.exists() else []
+        for stream in self._streams if notes else ():
+            stream.copy(self._snapshot(stream, len(notes)), stream.store)
+        return notes

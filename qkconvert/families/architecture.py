@@ -1,0 +1,189 @@
+"""Everything that differs between models, behind one object. No other package tests a model type or spells a path."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from .family import Derived, Family, NoTargetError, head_size
+from .table import SOURCES, TARGETS
+from .targets import SLIDING
+from .tasks import task_of
+
+_TRAINERS_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\.")
+_NORM = re.compile(r"(q|k|query|key)_(layer)?norm")
+_MIXTRAL_EXPERTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+class Architecture:
+    """A config and its class. Tensors go by the names that the class gives them in memory, with experts apart."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.config = config
+        self.text = config.get_text_config()  # the language model's; for a text model, the same object
+        self.task = task_of(config)
+        kind = self.text.model_type
+        self.family = SOURCES.get(kind) or TARGETS.get(kind) or Family(kind)
+        if type(config) not in self.task.classes():
+            raise NoTargetError(f"transformers has no {self.task.auto_class} for {config.model_type}")
+        self.class_name: str = self.task.classes()[type(config)].__name__
+        self.depth: int = self.text.num_hidden_layers
+        self.head_dim = head_size(self.text)
+
+    def build(self, attention: str = "eager") -> PreTrainedModel:
+        """The modules, with a config of their own. The caller chooses where, and whether, their weights exist."""
+        model = getattr(transformers, self.task.auto_class).from_config(
+            copy.deepcopy(self.config),
+            dtype=torch.float32,
+            attn_implementation=attention,
+            experts_implementation="eager",
+            trust_remote_code=False,
+        )
+        return model.eval().requires_grad_(False)
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The modules without any weights, to look things up in."""
+        with torch.device("meta"):
+            return self.build()
+
+    # Where things lie. Each path ends in a dot, or is empty.
+
+    @cached_property
+    def trunk(self) -> str:
+        return self._path(self.skeleton.get_decoder())
+
+    def layer_path(self, layer: int) -> str:
+        return f"{self.trunk}layers.{layer}."
+
+    def attention_path(self, layer: int) -> str:
+        return f"{self.layer_path(layer)}self_attn."
+
+    def layers_of(self, model: nn.Module) -> list[Any]:
+        return list(model.get_submodule(f"{self.trunk}layers").children())
+
+    @cached_property
+    def embedding(self) -> str:
+        return f"{self._path(self.skeleton.get_input_embeddings())}weight"
+
+    @cached_property
+    def head(self) -> str | None:
+        """The matrix that gives next-token logits. A tied one is stored only as the embedding."""
+        return f"{self._path(self.skeleton.get_output_embeddings())}weight" if self.task.readout == "tokens" else None
+
+    def is_in_frame(self, name: str) -> bool:
+        """Whether text needs this tensor, and it is small: all but the layers, the two large matrices and any tower."""
+        head = (self.head or self.embedding).removesuffix("weight")
+        if name.startswith((f"{self.trunk}layers.", self.embedding, head)):
+            return False
+        return name.startswith(self.trunk) or not name.startswith(self._path(self.skeleton.base_model))
+
+    @staticmethod
+    def norms_of(attention: nn.Module) -> list[Any]:
+        """Of q and of k, if there are any."""
+        norms = {name[0]: module for name, module in attention.named_children() if _NORM.fullmatch(name)}
+        return [norms[side] for side in "qk" if side in norms]
+
+    def _path(self, wanted: nn.Module) -> str:
+        return next(f"{name}.".lstrip(".") for name, module in self.skeleton.named_modules() if module is wanted)
+
+    # What it is.
+
+    @property
+    def is_wrapper(self) -> bool:
+        return self.text is not self.config
+
+    @property
+    def is_target(self) -> bool:
+        """Whether a conversion can give such a model."""
+        return self.text.model_type in TARGETS and self.has_qk_norm
+
+    @property
+    def is_plain_decoder(self) -> bool:
+        """Whether it is a stack of layers that each attend, which is all that measuring needs."""
+        layers = getattr(self.skeleton.get_decoder(), "layers", ())
+        ordinary = (hasattr(getattr(layer, "self_attn", None), "scaling") for layer in layers)
+        return len(layers) == self.depth and all(ordinary) and self.skeleton._can_set_attn_implementation()
+
+    @cached_property
+    def has_qk_norm(self) -> bool:
+        return bool(self.norms_of(self.layers_of(self.skeleton)[-1].self_attn))
+
+    @property
+    def head_counts(self) -> tuple[int, int]:
+        heads = self.text.num_attention_heads
+        return heads, getattr(self.text, "num_key_value_heads", None) or heads
+
+    @property
+    def style(self) -> str:
+        return getattr(self.text, "qk_norm_style", "qwen3")
+
+    @property
+    def sliding_window(self) -> int:
+        """Its length if any layer has one, or else 0."""
+        fields = self.family.target(self.text) if self.family.target else self.text.to_dict()
+        slides = fields.get("use_sliding_window") or SLIDING in (fields.get("layer_types") or ())
+        return (fields.get("sliding_window") or 0) if slides else 0
+
+    # Tensor names.
+
+    def name_of(self, key: str) -> str:
+        """The name of a stored tensor."""
+        name = _TRAINERS_WRAPPERS.sub("", key)
+        name = rename_source_key(name, self._renamings, [])[0]
+        name = re.sub(r"(?<=\.experts\.)(\d+)\.(w[123])\.", lambda m: f"{m[1]}.{_MIXTRAL_EXPERTS[m[2]]}.", name)
+        if not self.is_wrapper:  # the trunk may have been saved from inside another class, or from none
+            inner = re.sub(r"^(model\.)?(language_model\.)?(model\.)?", "", name)
+            if inner.partition(".")[0] in dict(self.skeleton.get_decoder().named_children()):
+                return self.trunk + inner
+            return inner if inner == self.head else name
+        return name
+
+    @cached_property
+    def _renamings(self) -> list[WeightRenaming]:
+        return [x for x in get_model_conversion_mapping(self.skeleton) if isinstance(x, WeightRenaming)]
+
+    def saved_name(self, name: str, stored: Mapping[str, str]) -> str:
+        """What the output calls a tensor. `stored` has the source's keys by name, whose form a wrapper keeps."""
+        if not self.is_wrapper:
+            return name
+        if not name.startswith(self.trunk):
+            return _TRAINERS_WRAPPERS.sub("", stored[name])
+        trunk = stored[f"{self.trunk}norm.weight"].removesuffix("norm.weight")
+        return _TRAINERS_WRAPPERS.sub("", trunk) + name.removeprefix(self.trunk)
+
+    def owns(self, name: str) -> bool:
+        """Whether a tensor of this name lies inside the model, unlike a value head."""
+        return name.partition(".")[0] in {"model", *dict(self.skeleton.named_children())}
+
+    def derive(self, name: str) -> dict[str, Derived]:
+        """What the target makes of one of this source's tensors. Empty if it takes it as it is."""
+        if not (name.startswith(self.trunk) and self.owns(name)):
+            return {}
+        text = copy.copy(self.text)
+        text.architectures = [self.class_name]
+        derived = self.family.derive(text, name.removeprefix(self.trunk))
+        return {self.trunk + new: replace(how, source=name) for new, how in derived.items()}
+
+
+def expert_parts(name: str, experts: int) -> list[list[str]]:
+    """For a parameter that transformers fuses on load, each expert's stored tensors in order. Otherwise empty."""
+    prefix, _, last = name.rpartition(".")
+    if not prefix.endswith(".experts"):
+        return []
+    parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+    return [[f"{prefix}.{expert}.{part}.weight" for part in parts] for expert in range(experts)]
+
+
+def fused_name(name: str) -> str:
+    """The parameter that a stored tensor is loaded into."""
+    return re.sub(r"(?<=\.experts\.)\d+\.(\w+)\.weight$", lambda m: m[1] if "down" in m[1] else "gate_up_proj", name)

@@ -1,0 +1,23 @@
+"""Which heads have run away, and by how much to scale them down."""
+
+import torch
+from torch import Tensor
+
+from .channel import Context
+from .heads import Heads
+
+
+def measure_reach(heads: Heads, context: Context, x_TD: Tensor, headroom: float) -> Tensor:
+    """For each query head, about the ceiling that it would force on its layer. Spoils `heads`.
+
+    That is the product of the lengths of q and k, once they are balanced and rid of offsets that softmax ignores.
+    """
+    heads.remove_key_offsets(x_TD, context.radians_P)
+    q_KGP, k_KGP = heads.pair_squares(x_TD)
+    stretch_P = context.cos_TP[0] ** 2  # YaRN lengthens both q and k
+    return ((q_KGP * k_KGP).sqrt() * stretch_P).sum(-1).flatten() * context.scaling * headroom
+
+
+def cooling_factors(reach: Tensor, limit: float) -> Tensor:
+    """A hot head is nearly one-hot, and stays sharp when it is scaled down to the limit. The others are left alone."""
+    return torch.where(reach > limit, limit / reach, 1)

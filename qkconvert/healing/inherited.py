@@ -1,0 +1,62 @@
+"""Take over a healing run of format 1. It recorded only a digest of its job, so it is known by its tensors."""
+
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from ..errors import InputError
+from ..output.staging import Stage
+from ..progress import warn
+from ..text.windows import Window
+from .course import Course
+from .loop import Trainer, load_state
+from .teacher import Teacher
+
+_ROUNDING = 0.05  # it may have begun on another device, in another precision
+
+
+def inherited_course(course: Course, stage: Stage) -> Course:
+    """Its own rank, window length and held-out text. The rest is this command's."""
+    trained = load_state(stage.state)["trained"]
+    count = len(list(stage.state.glob("held-out-*.safetensors")))
+    evaluated = [Window(_lesson(stage, number)["ids"], "saved") for number in range(count)]
+    taught = next(stage.state.glob("train-*.safetensors"), None)
+    length = len(load_file(taught)["ids"]) if taught else course.recipe.seq_len
+    rank = next(len(tensor) for name, tensor in trained.items() if ".lora_A." in name)
+    ids = torch.cat([window.ids for window in course.windows])
+    windows = (
+        course.windows
+        if length == course.recipe.seq_len
+        else [Window(w, "saved") for w in ids.unfold(0, length, length)]
+    )
+    recipe = course.recipe.model_copy(update={"rank": rank, "seq_len": length})
+    return replace(course, recipe=recipe, windows=windows, evaluated=evaluated)
+
+
+@torch.no_grad()
+def check_inherited(trainer: Trainer, teacher: Teacher, course: Course, stage: Stage) -> None:
+    """This teacher must give the saved answers, and this student the KL that the run began with."""
+    history, saved = load_state(stage.state)["history"], _lesson(stage, 0)["hidden"].float()
+    is_same = saved.shape[-1] == trainer.head.weight.shape[-1]
+    is_same &= all(window.ids.max() < len(trainer.head.weight) for window in course.evaluated)
+    if is_same:
+        with tempfile.TemporaryDirectory(dir=stage.state) as scratch:
+            (answer,) = teacher.answers(course.evaluated[:1], Path(scratch), visible=False)
+        is_same = bool((answer.cpu() - saved).norm() <= _ROUNDING * saved.norm())
+        is_same &= math.isclose(trainer.held_out_kl(len(course.evaluated)), history["kl_by_step"][0], rel_tol=_ROUNDING)
+    if not is_same:
+        cause = f"{stage.root} holds an unfinished healing run of another model."
+        raise InputError(cause, "Finish it with that model, remove the folder, or change --out.")
+    if trainer.accelerator.is_main_process:
+        warn(
+            f"Carrying on from step {history['step']} of a run by an earlier release. Its tensors match this model. "
+            f"It didn't record its recipe or text, so this command's apply. To start again, remove {stage.root}."
+        )
+
+
+def _lesson(stage: Stage, number: int) -> dict[str, torch.Tensor]:
+    return load_file(stage.state / f"held-out-{number}.safetensors")

@@ -1,0 +1,48 @@
+"""The source as healing sees it: cooled if it was, and in the terms of the converted class."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoint.folder import Checkpoint
+from ..checkpoint.tensors import Translated
+from ..devices import fast_matmuls
+from ..engine.comparison import recorded_cooling
+from ..engine.model import Layer, Model
+from ..engine.walk import Walk
+from ..results.record import LayerCooling
+from ..text.windows import Window
+from .student import training_dtype
+
+
+class Teacher:
+    def __init__(self, source: Checkpoint, student: Checkpoint, device: torch.device) -> None:
+        self._source, self._student = (Model(c.architecture, c.tensors, device) for c in (source, student))
+        self._translated, self._cooling = Translated(source.tensors, source.architecture), recorded_cooling(student)
+        self.gain_offset, self.is_cooled = student.architecture.family.gain_offset, self._cooling is not None
+
+    def answers(self, windows: Sequence[Window], scratch: Path, visible: bool) -> Iterator[Tensor]:
+        """For each window, what the student's head should be given: [tokens, hidden]."""
+        walk, device = Walk("Running the source", self._source, scratch, visible), self._source.device
+        stream = walk.stream("teacher", windows)
+
+        def visit(layer: Layer) -> None:
+            with fast_matmuls(device, wanted=training_dtype(device) != torch.float32):
+                stream.advance(layer.cooled(self._cooling_of(layer.index)))
+
+        walk.run(visit)
+        return map(self._student.last_norm, stream.states())
+
+    def projection(self, layer: int, part: str) -> Tensor:
+        """Such as "q_proj.weight"."""
+        architecture = self._student.architecture
+        tensor = self._translated.read(architecture.attention_path(layer) + part).to(torch.float32, copy=True)
+        if part.startswith("q_proj"):
+            for head, factor in self._cooling_of(layer).heads.items():
+                tensor.unflatten(0, (architecture.head_counts[0], -1))[head] *= factor
+        return tensor
+
+    def _cooling_of(self, layer: int) -> LayerCooling:
+        return self._cooling.layers.get(layer, LayerCooling()) if self._cooling else LayerCooling()

@@ -1,0 +1,31 @@
+"""What a finished conversion warns of."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from ..progress import warn
+from ..results.record import HIGH_CEILING, Report, short
+
+
+def with_warnings(report: Report, said: list[str], rescue: str) -> Report:
+    """Say what the figures call for, and record it after what was `said` before. `rescue` is how to cool the model."""
+    late = report.warnings + report.doubts()
+    if report.ceiling > HIGH_CEILING:
+        high = sum(layer.ceiling > HIGH_CEILING for layer in report.layers)
+        late.append(
+            f"In {high} of {len(report.layers)} layers the logit ceiling is too high to protect a run: up to "
+            f"{short(report.ceiling)}. To cool the heads that have run away: {rescue}"
+        )
+    for warning in late:
+        warn(warning)
+    return report.model_copy(update={"warnings": said + late})
+
+
+def rescue_command(source: str, out: str, flags: Mapping[str, Any]) -> str:
+    """`flags` are those of the command that was run, with None or False for any that was left out."""
+    words = ["qkconvert", source, "--out", out]
+    for name, value in {**flags, "max_logit": "auto", "overwrite": True}.items():
+        if value is not None and value is not False:
+            words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+    return shlex.join(words)
