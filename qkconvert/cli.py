@@ -30,7 +30,7 @@ app = typer.Typer(
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a hub id, or an alias such as llama-3-8b.")]
 Converted = Annotated[str, Argument(metavar="CONVERTED", help="A model that qkconvert wrote.")]
 Out = Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder to write.")]
-Data = Annotated[str | None, Option(metavar="FILE|DATASET", help="Your own text, in place of the built-in text.")]
+Data = Annotated[str | None, Option(metavar="FILE|DATASET", help="Your own text.")]
 Tokens = Annotated[int | None, Option(metavar="N", help="How many tokens to run.")]
 SeqLen = Annotated[int | None, Option(metavar="N", help="The length of every window.")]
 RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="A shipped healing recipe, or a YAML file.")]
@@ -40,6 +40,8 @@ Revision = Annotated[str | None, Option(metavar="R", help="The hub model's branc
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the tokenizer's own code, if it has any.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qkconvert.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check the input and print the plan. Writes nothing.")]
+Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Take the tokenizer from here, if the source has none.")]
+Config = Annotated[str | None, Option(metavar="MODEL", help="Take config.json from here, if the source has none.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -63,11 +65,14 @@ def _root(
 def convert(
     source: Model,
     out: Out,
-    style: Annotated[Style, Option(help="The form of the norm. qwen3 loads everywhere as stock Qwen3.")] = "qwen3",
+    style: Annotated[Style, Option(help="The form of the norm. qwen3 gives a stock class.")] = "qwen3",
     init: Annotated[Init, Option(help="How to set it up. rms and ones change the model's outputs.")] = "ballast",
     headroom: Annotated[
         float, Option(metavar="X", help="More lowers KL and raises the logit ceiling.")
     ] = DEFAULT_HEADROOM,
+    max_logit: Annotated[
+        str | None, Option(metavar="X|auto", help="Cool the heads that have run away, so that no logit can pass X.")
+    ] = None,
     data: Data = None,
     tokens: Annotated[
         int | None, Option(metavar="N", help="Calibration tokens.  [default: 20 per hidden unit]")
@@ -78,6 +83,8 @@ def convert(
     max_kl: MaxKl = None,
     device: Device = None,
     revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    config: Config = None,
     trust_remote_code: Trust = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
@@ -117,6 +124,8 @@ def verify(
     max_kl: MaxKl = None,
     device: Device = None,
     revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    config: Config = None,
     trust_remote_code: Trust = False,
     json: Json = False,
 ) -> None:
@@ -126,18 +135,20 @@ def verify(
 
 @app.command()
 def inspect(
-    model: Model,
+    model: Annotated[list[str], Argument(metavar="MODEL...", help="A model, or several checkpoints of one run.")],
     out: Annotated[str | None, Option("--out", "-o", metavar="FILE", help="The HTML page to write.")] = None,
     data: Data = None,
     tokens: Tokens = None,
     seq_len: SeqLen = None,
     device: Device = None,
     revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    config: Config = None,
     trust_remote_code: Trust = False,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
-    """Show how large each head's attention logits are."""
+    """Show how large each head's attention logits are, and what a cap would cost."""
     _run("inspect", **locals())
 
 
