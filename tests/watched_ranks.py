@@ -53,7 +53,10 @@ def main(folder, out):
     with pytest.raises(qkconvert.InputError, match=r"wrap Qwen2DecoderLayer.* to Qwen3DecoderLayer"):
         trainer_for("fsdp", folder, out, every=2, layer="Qwen2DecoderLayer").train()
     weights_after(trainer_for("fsdp", folder, out, every=2, layer="Qwen3DecoderLayer", max_steps=1))
-    assert "name Qwen3DecoderLayer" in unwrapped_layers_warning(fully_shard(tiny.load(folder)))[0]
+    model = fully_shard(tiny.load(folder))
+    assert "name Qwen3DecoderLayer" in unwrapped_layers_warning(model)[0]
+    assert qkconvert.LogitWatch(1).start(model, torch.optim.SGD(model.parameters())).step(1, tiny.IDS)
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())  # not left gathered
     torch.distributed.destroy_process_group()
 
 
