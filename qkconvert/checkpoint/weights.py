@@ -14,11 +14,14 @@ from torch import Tensor
 from ..errors import InputError, first_line
 from ..families.refusals import UNQUANTISED
 from ..files import RESTORE, read_json
+from .lazy import Lazy
 from .location import Location, hub_failures
+from .sharded import FSDP_FULL, FSDP_SHARDED, METADATA_FILE, read_sharded_weights
 from .tensors import BLOCK_ROWS, Spec, Tensors
 
 # In the order in which transformers prefers them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_SHARDED = f"{FSDP_SHARDED}/{METADATA_FILE}"
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 DTYPES |= {"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -38,6 +41,7 @@ class Weights(Tensors):
         self.location, self._name_of = location, name_of
         self.files, listed = weight_files(location, entry_file)
         self.entries = {}
+        self._sharded: dict[str, Lazy] = {}
         self._unmappable: dict[str, dict[str, Tensor]] = {}
         for file in self.files:
             for entry in self._list(file):
@@ -57,6 +61,8 @@ class Weights(Tensors):
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
+        if entry.file == _SHARDED:
+            return self._sharded[entry.key].load()
         if not entry.file.endswith(".safetensors"):
             return self._unpickle(entry.file)[entry.key].detach().clone(memory_format=torch.contiguous_format)
         with self._open(entry.file) as file:
@@ -64,6 +70,9 @@ class Weights(Tensors):
 
     def row_blocks(self, name: str) -> Iterator[Tensor]:
         entry = self.entries[name]
+        if entry.file == _SHARDED:
+            yield from super().row_blocks(name)
+            return
         for start in range(0, entry.shape[0], BLOCK_ROWS):
             rows = slice(start, min(start + BLOCK_ROWS, entry.shape[0]))
             if entry.file.endswith(".safetensors"):
@@ -81,6 +90,9 @@ class Weights(Tensors):
         self.entries[name] = entry
 
     def _list(self, file: str) -> list[Entry]:
+        if file == _SHARDED:
+            self._sharded = read_sharded_weights(self.location.folder / FSDP_SHARDED)
+            return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in self._sharded.items()]
         if not file.endswith(".safetensors"):
             tensors = self._unpickle(file).items()
             return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in tensors]
@@ -122,7 +134,10 @@ class Weights(Tensors):
 
 def weight_files(location: Location, entry_file: str | None) -> tuple[list[str], set[str]]:
     """The files that hold the weights, and the tensors that an index promises."""
-    entry = next((file for file in ([entry_file] if entry_file else ENTRY_FILES) if file in location.sizes), None)
+    candidates = [entry_file] if entry_file else [*ENTRY_FILES, FSDP_FULL]
+    entry = next((file for file in candidates if file in location.sizes), None)
+    if entry is None and not location.repo and (location.folder / FSDP_SHARDED).is_dir():
+        return [_SHARDED], set()
     if entry is None:
         raise _no_weights(location)
     if not entry.endswith(".json"):

@@ -13,7 +13,7 @@ from ..results.inspection import Inspection
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report, short
 from ..results.verification import Verification
-from .tables import Rows, cap_rows, fidelity_rows, plan_rows
+from .tables import Rows, cap_rows, fidelity_rows, plan_rows, resume_rows
 
 
 def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: Path | None = None) -> None:
@@ -32,6 +32,8 @@ def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: 
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    if isinstance(result, Report) and result.resume:  # outside the table, which would fold them
+        print("\nTo train on:\n", *(f"    {printable(line)}" for line in result.resume.script), sep="\n")
 
 
 def _rows(result: Plan | Report | Verification | Inspection) -> Rows:
@@ -42,7 +44,7 @@ def _rows(result: Plan | Report | Verification | Inspection) -> Rows:
         history = [("Peak logit", ", ".join(peaks))] if result.history else []
         return [("Verdict", result.verdict), *history, *cap_rows(result)]
     if isinstance(result, Report):
-        return fidelity_rows(result)
+        return fidelity_rows(result) + resume_rows(result.resume)
     return [
         *fidelity_rows(result),
         ("Source's own bf16 noise", f"{result.bf16_noise_kl:.4f}"),

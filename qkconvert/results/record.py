@@ -169,6 +169,18 @@ class Checked(Result):
         return f"{self.fidelity.measure.title} is {self.fidelity.error:.3g}"
 
 
+SavedBy = Literal["trainer", "accelerate", "script"]
+
+
+class Resumption(Result):
+    """What was carried over from a training run's checkpoint."""
+
+    saved_by: SavedBy
+    step: int | None  # only transformers' Trainer records it
+    carried: list[str]
+    script: list[str]  # the lines that the training script now needs
+
+
 class Report(Checked):
     format_version: Literal[1] = 1
     qkconvert_version: str = __version__
@@ -176,6 +188,7 @@ class Report(Checked):
     options: FitOptions | None  # None after healing a model that had no record
     calibration: TextUsed | None
     healing: list[Healing] = []
+    resume: Resumption | None = None
     warnings: list[str] = []
 
 

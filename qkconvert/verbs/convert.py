@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +30,8 @@ from ..output.tokenizer import copy_tokenizer
 from ..output.writer import write_the_rest, write_weights
 from ..progress import say, warn
 from ..results.plan import Plan
-from ..results.record import Report
+from ..results.record import Report, write_record
+from ..resume.run import SavedRun
 from ..text.selection import Corpus, Selector
 from .advice import rescue_command, with_warnings
 
@@ -78,7 +80,7 @@ def convert(
         corpus = Selector(checkpoint.tokenizer, checkpoint.architecture, options).for_fit()
         course = Course.plan(checkpoint, healing, recipe, options.data) if healing else None
         rescue = rescue_command(str(source), str(out), options.model_dump(exclude_defaults=True) | opening)
-        work = _Work(checkpoint, options, corpus, device, course, rescue)
+        work = _Work(checkpoint, options, corpus, device, course, rescue, str(out))
 
         plan = work.plan(path, dry_run)
         for warning in plan.warnings:
@@ -89,7 +91,9 @@ def convert(
         say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
         checkpoint.fetch()
         with staged(path, work.job(course), overwrite) as stage:
-            return work.write_healed(stage, course, plan.warnings) if course else work.write(stage, plan.warnings)
+            report = work.write_healed(stage, course, plan.warnings) if course else work.write(stage, plan.warnings)
+            work.run.write_weights(stage.files)
+            return report
 
 
 @dataclass
@@ -100,6 +104,11 @@ class _Work:
     device: torch.device
     course: Course | None
     rescue: str
+    out: str  # as it was given
+
+    @cached_property
+    def run(self) -> SavedRun:
+        return SavedRun(self.source, resolve(self.fields()), self.out)
 
     def fields(self) -> Fields:
         with without_target(self.source.name):
@@ -108,11 +117,12 @@ class _Work:
     def plan(self, out: Path, dry_run: bool) -> Plan:
         source, corpus = self.source, self.corpus
         unseen = [_UNSEEN] if dry_run and source.assume_unseen_weights() else []
-        fields, warnings = self.fields(), unseen + source_warnings(source) + corpus.warnings
+        fields, warnings = self.fields(), unseen + source_warnings(source) + self.run.warnings + corpus.warnings
         memory, scratch = layer_memory(source, corpus, self.device), conversion_scratch(source, corpus)
+        memory, scratch = max(memory, self.run.memory_bytes), scratch + self.run.disk_bytes
         if self.course:
             memory = max(memory, self.course.memory_bytes(source, self.device))
-            scratch += source.weights.nbytes + self.course.scratch_bytes(source)
+            scratch += source.weights.nbytes + self.run.disk_bytes + self.course.scratch_bytes(source)
         return make_plan(
             source, fields, corpus, out, self.device, memory_bytes=memory, scratch_bytes=scratch, warnings=warnings
         )
@@ -135,8 +145,11 @@ class _Work:
         )
         model = Model(source.architecture, source.tensors, self.device)
         converted = Conversion(model, target, self.corpus, self.options, stage.state).run(source.describe())
-        report = with_warnings(converted.report, warnings, self.rescue)
+        report = with_warnings(converted.report, warnings, self.rescue).model_copy(
+            update={"resume": self.run.summary()}
+        )
         write_weights(stage.files, source, converted.tensors)
+        self.run.write_state(stage.files, converted)
         write_the_rest(stage.files, source, fields | converted.config_notes(), report)
         return report
 
@@ -149,4 +162,8 @@ class _Work:
         healer = Healer(student, self.source, course, stage)
         with accelerator_on(self.device, (), unhealed) as accelerator:
             history = healer.train(accelerator)
-        return healer.write(history, self.options, self.device, base=None)
+        report = healer.write(history, self.options, self.device, base=None)
+        report = report.model_copy(update={"resume": self.run.summary()})
+        self.run.copy_state(unhealed, stage.files)
+        write_record(stage.files, report)
+        return report

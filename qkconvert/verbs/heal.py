@@ -22,6 +22,7 @@ from ..output.destination import check_out
 from ..output.job import Job
 from ..output.preflight import make_plan
 from ..output.staging import Stage, staged
+from ..progress import warn
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report
 from .pairs import open_source_of
@@ -101,6 +102,8 @@ def _check_teacher(student: Checkpoint, teacher: Checkpoint) -> None:
     for checkpoint in (student, teacher):
         checkpoint.fetch()
     record = student.record()
+    if record and record.resume:
+        warn("Healing leaves the training state behind. To keep it, convert the run's checkpoint with --heal.")
     student.describe()  # refuses weights that aren't finite
     digest = teacher.describe().digest
     if record and record.source.digest != digest:

@@ -18,6 +18,7 @@ from ..files import scratch_folder
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
 from ..progress import warn
 from ..results.record import Report
+from ..resume.live import LiveOptimizer
 from ..text.selection import Selector
 from .advice import with_warnings
 from .live import check_patchable, install
@@ -31,6 +32,7 @@ def patch(
     init: Init = "ballast",
     headroom: float = DEFAULT_HEADROOM,
     max_logit: float | Literal["auto"] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
     data: Name | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
@@ -40,7 +42,7 @@ def patch(
     """Add QK-norm to a loaded model, and return the self-check.
 
     The arguments are those of `convert`; `device` defaults to the model's. The model is changed only at the very end,
-    and is as it was if this raises. Build the optimiser afterwards, so that it has the new gains.
+    and is as it was if this raises. So is `optimizer`, which otherwise goes on working, with the new gains in it.
     """
     text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
     options = FitOptions.checked(style=style, init=init, headroom=headroom, max_logit=max_logit, **text)
@@ -48,6 +50,7 @@ def patch(
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise InputError(f"patch needs a tokenizer, not {type(tokenizer).__name__}.", "Load it with AutoTokenizer.")
     check_vocabulary(tokenizer, architecture.text)
+    live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, model)
     device = choose_device(device or next(architecture.layers_of(model)[0].parameters()).device)
 
     with plain_torch(device), scratch_folder() as scratch:
@@ -63,5 +66,9 @@ def patch(
         report = with_warnings(converted.report, corpus.warnings, 'patch(model, tokenizer, max_logit="auto")')
         for failure in report.failures():
             warn(failure)
-        install(model, resolve(fields | converted.config_notes()), converted.changes())
+        target = resolve(fields | converted.config_notes())
+        attach = live_optimizer.prepare(architecture, target, converted) if live_optimizer else None
+        install(model, target, converted.changes())
+        if attach:
+            attach(model)
     return report

@@ -1,0 +1,90 @@
+"""Short training runs of tiny models, to convert and resume."""
+
+import tiny
+import torch
+import transformers
+from transformers import Trainer, TrainingArguments
+
+SAVED, STEPS = 3, 5
+IDS = torch.randint(2, 258, (40, 24), generator=torch.Generator().manual_seed(0))
+
+
+def trainer(model, folder, cls=Trainer, **arguments):
+    settings = {"max_steps": STEPS, "save_steps": SAVED, "per_device_train_batch_size": 2, "logging_steps": 1}
+    settings |= {"learning_rate": 1e-3, "weight_decay": 0.1, "use_cpu": True, "disable_tqdm": True}
+    rows = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    built = cls(model, TrainingArguments(folder, **settings | arguments), train_dataset=rows, eval_dataset=rows[:2])
+    built.processing_class = tiny.tokenizer()
+    built.remove_callback(transformers.PrinterCallback)
+    return built
+
+
+def logged(trained, key):
+    return [entry[key] for entry in trained.state.log_history if key in entry]
+
+
+def step(model, optimizer, ids=tiny.IDS):
+    model(ids, labels=ids, use_cache=False).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def moments(model, optimizer):
+    """Each parameter's state, in full and by name."""
+    return {
+        name: {key: whole(t) for key, t in state.items()}
+        for name, parameter in model.named_parameters()
+        if (state := optimizer.state.get(parameter))
+    }
+
+
+class Witness(transformers.TrainerCallback):
+    """How a run stands in the step after its checkpoint, whether it got there or resumed from there."""
+
+    def on_step_begin(self, args, state, control, model, optimizer, **_):
+        if state.global_step == SAVED:
+            self.moments = moments(model, optimizer)
+            self.weights = {name: whole(parameter.detach()) for name, parameter in model.named_parameters()}
+            self.hook = model.register_forward_pre_hook(self.see_batch, with_kwargs=True)
+
+    def see_batch(self, model, arguments, batch):
+        self.batch, self.random_state = batch["input_ids"], torch.get_rng_state()
+        self.hook.remove()
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.clone()
+
+
+def assert_carried(before, after):
+    """For two results of `moments`."""
+    assert {name for name in after if "_norm." in name}
+    for name, state in after.items():
+        assert state["step"] == before["model.norm.weight"]["step"]
+        if "q_proj" in name or "k_proj" in name:
+            assert not torch.equal(state["exp_avg"], before[name]["exp_avg"])
+        elif name in before:
+            torch.testing.assert_close(state, before[name], rtol=0, atol=0)
+        else:
+            assert not state["exp_avg"].any()
+            assert state["exp_avg_sq"].mean() > 0
+    assert before.keys() <= after.keys()
+
+
+def resume_and_compare(model, folder, cls=Trainer, convert=tiny.convert, **arguments):
+    """Train, convert the checkpoint, and resume from that. The second run must be like the first."""
+    first, before, after = trainer(model, folder / "first", cls, **arguments), Witness(), Witness()
+    first.add_callback(before)
+    first.train()
+    report = convert(folder / "first" / f"checkpoint-{SAVED}", folder / "out")
+    second = trainer(tiny.load(folder / "out"), folder / "second", cls, **arguments)
+    with torch.no_grad():  # so that the right weights can come only from resuming
+        second.model.model.layers[0].self_attn.v_proj.weight.zero_()
+    second.add_callback(after)
+    second.train(resume_from_checkpoint=str(folder / "out"))
+    assert_carried(before.moments, after.moments)
+    assert logged(second, "learning_rate") == logged(first, "learning_rate")
+    assert torch.equal(after.batch, before.batch)
+    assert torch.equal(after.random_state, before.random_state)
+    torch.testing.assert_close(after.weights, dict(tiny.load(folder / "out").named_parameters()), rtol=0, atol=0)
+    return report, second

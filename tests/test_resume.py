@@ -1,0 +1,279 @@
+"""A checkpoint of a run, converted, resumes as that run."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import accelerate
+import pytest
+import resuming
+import tiny
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.optim import AdamW
+
+import qkconvert
+from qkconvert.output import shards
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture(scope="module")
+def saved_checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    best = {"eval_strategy": "steps", "eval_steps": resuming.SAVED, "load_best_model_at_end": True}
+    resuming.trainer(tiny.model(), folder, **best).train()
+    return folder / f"checkpoint-{resuming.SAVED}"
+
+
+@pytest.fixture
+def checkpoint(saved_checkpoint, tmp_path):
+    return shutil.copytree(saved_checkpoint, tmp_path / "checkpoint")
+
+
+def save_run(folder, model, optimizer):
+    """As a script with its own loop does."""
+    resuming.step(model, optimizer)
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+    return resuming.moments(model, optimizer)
+
+
+def load_run(folder, make_optimizer):
+    model = tiny.load(folder)
+    optimizer = make_optimizer(model)
+    optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
+    return model, optimizer
+
+
+def split(model, is_exempt):
+    groups = ([p for n, p in model.named_parameters() if p.requires_grad and is_exempt(n, p) == e] for e in (0, 1))
+    return [{"params": group, "weight_decay": decay} for group, decay in zip(groups, (0.1, 0), strict=True)]
+
+
+def usual(model):
+    return AdamW(split(model, lambda name, parameter: parameter.ndim < 2))
+
+
+def freezing(word, make_optimizer=usual):
+    def make(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(word not in name)
+        return make_optimizer(model)
+
+    return make
+
+
+def warnings_of(source, out):
+    """A dry run must give them too."""
+    planned = tiny.convert(source, out, dry_run=True).warnings
+    report = tiny.convert(source, out, init="rms", max_kl=100)
+    assert set(planned) <= set(report.warnings)
+    return " ".join(planned)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("llama", {}), ("qwen2", {"tie_word_embeddings": True}), ("mixtral", {})],
+)
+def test_the_trainer_resumes(tmp_path, family, overrides):
+    report, resumed = resuming.resume_and_compare(tiny.model(family, **overrides), tmp_path)
+    assert (report.resume.saved_by, report.resume.step) == ("trainer", resuming.SAVED)
+    assert not [warning for warning in report.warnings if "optimiser" in warning]
+    gain = resumed.model.model.layers[0].self_attn.q_norm.weight
+    assert [g["weight_decay"] for g in resumed.optimizer.param_groups if any(p is gain for p in g["params"])] == [0]
+
+
+def test_the_command_says_what_to_change_and_nothing_points_back(cli, checkpoint, out):
+    (checkpoint / "scaler.pt").write_bytes(b"a loss scale")
+    before = tiny.contents(checkpoint)
+    code, stdout, _ = cli(checkpoint, "--out", out, "--tokens", tiny.TOKENS, "--max-logit", 50)
+    assert code == 0
+    for words in (
+        "step 3",
+        "Not LlamaForCausalLM",
+        "Qwen3DecoderLayer",
+        f'resume_from_checkpoint="{out}"',
+        "LogitWatch",
+    ):
+        assert words in stdout
+    assert tiny.contents(checkpoint) == before
+    after = tiny.contents(out)
+    assert all(after[name] == before[name] for name in ("rng_state.pth", "scheduler.pt", "scaler.pt"))
+    assert "training_args.bin" not in after
+    old, new = (json.loads(files["trainer_state.json"]) for files in (before, after))
+    best = ("best_model_checkpoint", "best_global_step", "best_metric")
+    assert all(old[key] for key in best)
+    assert new == old | dict.fromkeys(best)
+
+
+def test_healing_keeps_the_state(tmp_path):
+    recipe = Path(__file__).parent / "stored/v1/recipe.yaml"
+    report, _ = resuming.resume_and_compare(tiny.model(), tmp_path, convert=lambda *a: tiny.convert(*a, recipe=recipe))
+    assert report.healing
+    assert report.resume.step == json.loads((tmp_path / "out/qkconvert.json").read_text())["resume"]["step"] == 3
+
+
+def test_fsdp_resumes_on_two_processes(tmp_path):
+    tests = Path(__file__).parent
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    environment = os.environ | {"PYTHONPATH": str(tests.parent)}
+    done = subprocess.run(
+        [*launch, tests / "resumed_fsdp.py", tmp_path], env=environment, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert not list((tmp_path / "SHARDED_STATE_DICT/first/checkpoint-3").glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(("family", "shard_bytes"), [("llama", 1e9), ("llama", 5e4), ("qwen2", 1e9), ("mixtral", 1e9)])
+def test_accelerate_loads_the_state(tmp_path, out, monkeypatch, family, shard_bytes):
+    def prepared(model):
+        accelerator, optimizer = accelerate.Accelerator(cpu=True), usual(model)
+        return accelerator, *accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
+
+    monkeypatch.setattr(shards, "SHARD_BYTES", shard_bytes)
+    accelerator, model, optimizer, scheduler = prepared(tiny.model(family, tie_word_embeddings=True))
+    resuming.step(model, optimizer)
+    scheduler.step()
+    accelerator.save_state(tmp_path / "state")
+    drawn, base = torch.rand(3), tiny.save(tmp_path / "base", family, tie_word_embeddings=True)
+    report = tiny.convert(tmp_path / "state", out, config=base, tokenizer=base)
+    assert f'accelerator.load_state("{out}")' in report.resume.script
+    assert (out / "pytorch_model.bin").exists() == (family == "qwen2" or shard_bytes < 1e9)
+
+    converted = tiny.load(out)
+    accelerator, blank, resumed, scheduler = prepared(type(converted)(converted.config))
+    accelerator.load_state(out)
+    assert torch.equal(torch.rand(3), drawn)
+    assert scheduler.get_last_lr() == [group["lr"] for group in resumed.param_groups] == [5e-4, 5e-4]
+    torch.testing.assert_close(blank.state_dict(), converted.state_dict(), rtol=0, atol=0)
+    resuming.assert_carried(resuming.moments(model, optimizer), resuming.moments(blank, resumed))
+
+
+SCRIPTS = {
+    "plain": lambda model: AdamW(model.parameters(), weight_decay=0, amsgrad=True),
+    "named": lambda model: AdamW(model.named_parameters(), weight_decay=0),
+    "exempt first": lambda model: AdamW(split(model, lambda name, parameter: parameter.ndim < 2)[::-1]),
+    "embedding exempt": lambda model: AdamW(split(model, lambda name, p: p.ndim < 2 or "embed" in name)),
+    "frozen embedding": freezing("embed_tokens"),
+    "frozen but listed": freezing("layers.0.", lambda model: AdamW(model.parameters(), weight_decay=0)),
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_same_script_loads_the_state(tmp_path, out, script):
+    model = tiny.model("qwen2")
+    before = save_run(tmp_path / "run", model, SCRIPTS[script](model))
+    assert "optimiser" not in " ".join(tiny.convert(tmp_path / "run", out).warnings)
+    model, optimizer = load_run(out, SCRIPTS[script])
+    resuming.assert_carried(before, resuming.moments(model, optimizer))
+    assert optimizer.param_groups[0].get("param_names") == SCRIPTS[script](model).param_groups[0].get("param_names")
+    resuming.step(model, optimizer)
+
+
+def test_a_script_that_will_decay_the_gains_is_told(tmp_path, out):
+    model = tiny.model()
+    save_run(tmp_path / "run", model, AdamW(split(model, lambda name, _: "bias" in name)))
+    assert "decay the new gains" in warnings_of(tmp_path / "run", out)
+    load_run(out, lambda model: AdamW(split(model, lambda name, _: "bias" in name)))
+
+
+def test_it_does_not_guess_which_layer_was_frozen(tmp_path, out):
+    model, script = tiny.model(), freezing("layers.0.")
+    save_run(tmp_path / "run", model, script(model))
+    assert "some parameters were frozen" in warnings_of(tmp_path / "run", out)
+    assert not load_run(out, script)[1].state
+
+
+def test_another_optimiser_starts_afresh_on_the_same_schedule(tmp_path, out):
+    first = resuming.trainer(tiny.model(), tmp_path / "first", optim="adafactor")
+    first.train()
+    assert "moments will start afresh" in warnings_of(tmp_path / "first/checkpoint-3", out)
+    second = resuming.trainer(tiny.load(out), tmp_path / "second", optim="adafactor")
+    second.train(resume_from_checkpoint=str(out))
+    assert resuming.logged(second, "learning_rate") == resuming.logged(first, "learning_rate")
+
+
+def test_8_bit_moments_are_dropped(checkpoint, out):
+    saved = torch.load(checkpoint / "optimizer.pt")
+    saved["state"] = {
+        i: {"step": 3, "state1": s["exp_avg"].byte(), "absmax1": torch.ones(1)} for i, s in saved["state"].items()
+    }
+    torch.save(saved, checkpoint / "optimizer.pt")
+    assert "absmax1" in warnings_of(checkpoint, out)
+    assert not load_run(out, usual)[1].state
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def by_deepspeed(path):
+    path.unlink()
+    (path.parent / "global_step3").mkdir()
+    (path.parent / "global_step3/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt").touch()
+
+
+def by_sorted_names(path):
+    model = tiny.model()
+    optimizer = AdamW([parameter for _, parameter in sorted(model.named_parameters())])
+    resuming.step(model, optimizer)
+    torch.save(optimizer.state_dict(), path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (by_deepspeed, "DeepSpeed's partitions"),
+        (by_sorted_names, "can't be matched"),
+        (Path.unlink, "has none of"),
+        (lambda path: path.write_bytes(path.read_bytes()[:9000]), "truncated"),
+        (lambda path: torch.save([1, 2], path), "not the state of a torch optimiser"),
+        (lambda path: torch.save(Trap(path.parent / "sprung"), path), "unsafe"),
+    ],
+)
+def test_what_is_lost_is_named(checkpoint, out, spoil, cause):
+    spoil(checkpoint / "optimizer.pt")
+    said = warnings_of(checkpoint, out)
+    assert "The optimiser is not carried" in said
+    assert cause in said
+    assert not (out / "optimizer.pt").exists()
+    assert not (checkpoint / "sprung").exists()
+
+
+def test_a_finished_model_has_nothing_to_carry(source, out):
+    (source / "trainer_state.json").write_text('{"global_step": 5, "max_steps": 5}')
+    assert tiny.convert(source, out, init="rms").resume is None
+    assert not (out / "trainer_state.json").exists()
+
+
+def test_the_plan_counts_the_state(checkpoint, source, out):
+    more = tiny.convert(checkpoint, out, dry_run=True).disk_bytes - tiny.convert(source, out, dry_run=True).disk_bytes
+    assert more == pytest.approx((checkpoint / "optimizer.pt").stat().st_size, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda folder: next(folder.glob("*.distcp")).unlink(), "missing or truncated"),
+        (lambda folder: (folder / ".metadata").unlink(), "hidden .metadata"),
+        (lambda folder: (folder / ".metadata").write_bytes(pickle.dumps(Trap(folder / "sprung"))), "unsafe"),
+    ],
+)
+def test_spoilt_shards_are_refused(source, out, spoil, cause):
+    folder = source / "pytorch_model_fsdp_0"
+    dcp.save({"model": tiny.model().state_dict()}, checkpoint_id=folder)
+    (source / "model.safetensors").unlink()
+    spoil(folder)
+    with pytest.raises(qkconvert.InputError, match=cause):
+        tiny.convert(source, out)
+    assert not (folder / "sprung").exists()
