@@ -10,6 +10,8 @@ from tiny import FAMILIES, STYLES
 
 from qkconvert import devices
 from qkconvert.options import FitOptions
+from qkconvert.output import shards
+from qkconvert.results.record import read_record
 from qkconvert.text.selection import Selector
 
 
@@ -155,6 +157,44 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(source_of, tmp_path, out, c
     assert "<s>row number 0 of the file\\n\\nrow number 1" in stdout
     assert "silently ignores the sliding window" in stdout
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_narrow_data_is_not_its_own_judge(source_of, tmp_path, out, cli):
+    (tmp_path / "narrow.txt").write_text("1 " * 9000)
+    report = tiny.convert(source_of(), out, data=tmp_path / "narrow.txt")
+    by_text = report.fidelity.by_text
+    assert report.kl == by_text["built-in"] > 2 * by_text["data"]
+    command = (source_of(), "--out", out, "--overwrite", "--tokens", tiny.TOKENS, "--data", tmp_path / "narrow.txt")
+    code, stdout, _ = cli(*command, "--max-kl", 1.5 * by_text["data"])
+    assert (code, "built-in" in stdout) == (3, True)
+
+
+@pytest.mark.parametrize("name", ["# x", "- x", "1. x", "x #"])
+def test_a_folders_name_is_no_markup_and_no_base_model(source, out, name):
+    (source / "README.md").write_text("---\nbase_model: owner/model\n---\n")
+    tiny.convert(source.rename(source.with_name(name)), out, tokens=64, init="ones")
+    card = ModelCard.load(out / "README.md")
+    assert card.data.base_model == "owner/model"
+    assert [line for line in card.text.splitlines() if line.startswith(name)] == []
+    assert card.text.split()[:3].count("#") == 1
+
+
+def test_a_low_ceiling_is_not_printed_as_zero(tmp_path, out, cli):
+    source = tiny.save(tmp_path / "source", initializer_range=0.02)
+    stdout = cli(source, "--out", out, "--tokens", 256)[1]
+    assert float(stdout.partition("at most ")[2].split()[0]) == pytest.approx(
+        read_record(out / "qkconvert.json").ceiling, rel=0.06
+    )
+
+
+def test_large_models_come_in_several_shards(source_of, converted_of, out, monkeypatch):
+    assert [path.name for path in converted_of().glob("*.safetensors*")] == ["model.safetensors"]
+    monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(shards, "_WHOLE_BYTES", 20_000)
+    monkeypatch.setattr("qkconvert.checkpoint.weights.BLOCK_ROWS", 50)
+    tiny.convert(source_of(), out)
+    assert len(list(out.glob("model-*-of-*.safetensors"))) > 1
+    assert torch.equal(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(converted_of())))
 
 
 def test_help_does_not_import_torch():

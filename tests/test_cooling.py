@@ -137,6 +137,16 @@ def test_a_model_whose_gains_have_grown_is_cooled_again(converted_of, tmp_path, 
     assert qkconvert.verify(grown, out, tokens=64).passed
 
 
+def test_cooling_a_faithful_conversion_spares_its_calm_heads(sick_of, rescued, tmp_path, out):
+    tiny.convert(sick_of(), tmp_path / "faithful")
+    report = tiny.convert(tmp_path / "faithful", out, max_logit=CAP)
+    assert {index: list(layer.heads) for index, layer in report.cooling.layers.items()} == {1: HOT["q"]}
+    assert max(ceilings(tiny.load(out))) <= CAP
+    sick = tiny.load(sick_of())
+    assert tiny.kl(sick, tiny.load(out)) < 1.5 * tiny.kl(sick, tiny.load(rescued[0]))
+    assert all(ballast["q_channels"] for ballast in tiny.load(out).config.qk_norm_ballast)
+
+
 def test_patch_cools_too_and_its_config_keeps_the_record(sick_of, rescued, out):
     model = tiny.load(sick_of())
     qkconvert.patch(model, tiny.tokenizer(), max_logit=CAP, tokens=tiny.TOKENS)

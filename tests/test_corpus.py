@@ -1,5 +1,6 @@
 import gzip
 import json
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -29,7 +30,8 @@ def jsonl(folder, rows):
 def test_a_window_starts_as_the_tokenizer_starts_a_text(adds_bos):
     made = corpus(tiny.tokenizer(adds_bos, tiny.TEMPLATE if adds_bos else None))
     for window in made.windows + made.held_out:
-        assert (window.ids == 0).nonzero().flatten().tolist() == [0] * adds_bos
+        starts = [i for i in (window.ids == 0).nonzero().flatten().tolist() if i == 0 or window.ids[i - 1] != 1]
+        assert starts == [0] * adds_bos or window.kind == "packed"  # any other follows EOS, between packed documents
 
 
 @pytest.mark.parametrize(
@@ -50,10 +52,53 @@ def test_chat_goes_through_the_models_template(template, text):
 
 def test_rows_of_every_length_are_used_and_counted(tmp_path):
     made = corpus(data=jsonl(tmp_path, [{"text": "x" * 3}, {"text": "y" * 40}, {"text": "z" * 5000}]))
-    windows = made.windows + [window for window in made.held_out if not window.answers]
+    windows = [window for window in made.windows + made.held_out if window.kind == "data"]
     text = "".join(tiny.tokenizer().decode(window.ids[1:]) for window in windows)
     assert [text.count(letter) for letter in "xyz"] == [3, 40, 5000]
-    assert (made.used().rows, made.used().tokens) == (3, len(text) + len(windows) - 2048)
+    assert (made.used().rows, made.used().tokens) == (3, sum(len(window.ids) for window in made.windows))
+
+
+@pytest.mark.parametrize("tokens", [64, 1024, 20_000])
+def test_data_never_has_the_fit_or_the_check_to_itself(tmp_path, tokens):
+    rows = jsonl(tmp_path, [{"text": f"Order {i} has shipped."} for i in range(3000)])
+    made = corpus(config=tiny.config(max_position_embeddings=8192), data=rows, tokens=tokens)
+    assert 0.3 < sum(len(w.ids) for w in made.windows if w.kind == "data") / made.used().tokens <= 0.5
+    assert {window.origin for window in made.held_out} == {"built-in", "data"}
+
+
+@pytest.mark.parametrize("field", ["system", "prompt"])
+def test_a_long_opening_that_rows_share_is_used_once(tmp_path, field):
+    rules = "".join(f"Rule {i} is firm. " for i in range(60))
+    rows = [{"prompt": f"Question {i}?", "completion": f"Answer {i}."} for i in range(400)]
+    made = corpus(data=jsonl(tmp_path, [row | {field: rules + row.get(field, "")} for row in rows]))
+    text = "".join(tiny.tokenizer().decode(w.ids[1:]) for w in made.held_out + made.windows if w.kind == "data")
+    assert (text.count("Rule 30 "), "Question 20?" in text, "long opening" in made.warnings[0]) == (1, True, True)
+
+
+def test_both_the_fit_and_the_check_have_packed_documents_and_chat_markers():
+    tokenizer = tiny.tokenizer(template=None)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    made = corpus(tokenizer)
+    for windows in (made.windows, made.held_out):
+        text = "".join(tokenizer.decode(window.ids[1:]) for window in windows)
+        assert text.count("</s>") > text.count("</s><s>") > 0
+        assert "<|im_end|>\n<|im_start|>assistant\n" in text
+
+
+def test_a_template_that_prints_the_date_gives_the_same_text_on_any_day():
+    assert Packer(tiny.tokenizer(template="{{ strftime_now('%Y') }}"), 264).render(CHAT) == "2025"
+
+
+def test_a_missing_library_is_not_taken_for_a_fussy_template(monkeypatch):
+    tokenizer = tiny.tokenizer()
+    monkeypatch.setattr(tokenizer, "apply_chat_template", Mock(side_effect=ImportError("jinja2")))
+    with pytest.raises(ImportError):
+        Packer(tokenizer, 264).render(CHAT)
+
+
+def test_endless_tokens_are_refused_at_once(source_of, converted_of, out, refused):
+    for command in ([source_of()], ["heal", converted_of()]):
+        assert "the limit of" in refused(*command, "--out", out, "--tokens", 10**10, "--dry-run")
 
 
 def test_too_little_text_says_how_much_is_needed(tmp_path):

@@ -1,6 +1,7 @@
 """Nothing is lost, and nothing partial loads, whatever stops a run."""
 
 import errno
+import os
 import random
 import shutil
 from types import SimpleNamespace
@@ -103,3 +104,29 @@ def test_disk_and_memory_are_checked_first(source, out, refused, monkeypatch):
     assert "of memory on cpu" in refused(source, "--out", out, "--device", "cpu")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
     assert "of disk in" in refused(source, "--out", out)
+
+
+def resave(source):
+    """With the old size and time, as rsync leaves a file."""
+    before = (source / "model.safetensors").stat()
+    content = (source / "model.safetensors").read_bytes()
+    (source / "model.safetensors").write_bytes(content[:-4] + bytes(4))
+    os.utime(source / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+CHANGES = {
+    "model.safetensors": resave,
+    "config.json": lambda source: tiny.edit_json(source / "config.json", rms_norm_eps=1e-4),
+    "tokenizer.json": lambda source: (source / "tokenizer.json").unlink(),
+    "train.log": lambda source: (source / "train.log").write_text("step 2"),
+}
+
+
+@pytest.mark.parametrize("file", CHANGES)
+def test_a_source_that_changes_during_the_run_stops_it(source, out, cli, monkeypatch, file):
+    (source / "train.log").write_text("step 1")
+    keep = Kept.add
+    monkeypatch.setattr(Kept, "add", lambda self, i, *parts: keep(self, i, *parts) or i or CHANGES[file](source))
+    code, _, stderr = cli(source, "--out", out, "--tokens", 256)
+    matters = file != "train.log"
+    assert (code, f"{file} changed while" in stderr, out.exists()) == (2 * matters, matters, not matters)

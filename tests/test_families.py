@@ -78,8 +78,8 @@ def test_ballast_keeps_a_relatives_outputs_with_a_real_norm(source_of, converted
     assert (result.failures(), result.doubts()) == ([], [])
 
 
-def test_an_untied_granite_with_biases(tmp_path, out):
-    source = tiny.save(tmp_path / "source", "granite", tie_word_embeddings=False, attention_bias=True, mlp_bias=True)
+def test_a_tied_granite_with_biases(tmp_path, out):
+    source = tiny.save(tmp_path / "source", "granite", tie_word_embeddings=True, attention_bias=True, mlp_bias=True)
     tiny.convert(source, out, init="ones")
     close(tiny.logits(tiny.without_norms(tiny.load(out))), tiny.logits(tiny.load(source)))
 

@@ -1,6 +1,7 @@
 """With the norms made identity, the converted model is exactly its source."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -107,3 +108,13 @@ def test_a_key_for_servers_is_carried_over_with_a_warning(source, out):
 def test_qwen2_gains_no_output_bias(converted_of):
     assert not [name for name in tiny.tensors(converted_of("qwen2")) if name.endswith("o_proj.bias")]
     assert "freeze it" in (converted_of("qwen2") / "README.md").read_text()
+
+
+@pytest.mark.parametrize("family", ["llama", "phi4-mini"])
+def test_a_setting_is_stated_once_so_that_editing_it_works(converted_of, tmp_path, family):
+    folder = shutil.copytree(converted_of(family), tmp_path / "edited")
+    assert (
+        not {"rope_parameters", "torch_dtype", "layer_types"} & json.loads((folder / "config.json").read_text()).keys()
+    )
+    tiny.edit_json(folder / "config.json", rope_theta=7e5)
+    assert tiny.load(folder).config.rope_parameters["rope_theta"] == 7e5

@@ -31,7 +31,7 @@ def test_kl_is_what_transformers_gives_on_the_same_text(source_of, converted_of,
 def test_it_gates_on_kl(source_of, converted, cli):
     code, stdout, _ = cli("verify", source_of(), converted, "--json")
     assert code == 0
-    assert set(json.loads(stdout)["kl_by_kind"]) == {"prose", "code", "chat", "scripts", "maths"}
+    assert set(json.loads(stdout)["kl_by_kind"]) == {"prose", "code", "chat", "scripts", "maths", "packed"}
     assert cli("verify", source_of(), converted, "--max-kl", json.loads(stdout)["kl"] / 2)[0] == 3
 
 

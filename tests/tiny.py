@@ -25,13 +25,10 @@ PHI = {"model_type": "phi3", "hidden_size": 64, "initializer_range": 0.1}
 # These change more than q and k, or become another class than Qwen3.
 RELATIVES = {
     "granite": {
-        **{
-            "embedding_multiplier": 0.75,
-            "residual_multiplier": 1.5,
-            "attention_multiplier": 0.6,
-            "logits_scaling": 1.5,
-        },
-        "tie_word_embeddings": True,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 1.5,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 0.4,
     },
     "llama-mlp-bias": {"model_type": "llama", "mlp_bias": True},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 24, "mlp_only_layers": [1]},

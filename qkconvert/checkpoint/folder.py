@@ -108,6 +108,11 @@ class Checkpoint:
             else:
                 self.config.tie_word_embeddings = self.architecture.text.tie_word_embeddings = False
 
+    def check_unchanged(self) -> None:
+        """Call after the last read."""
+        for location in (self.location, self.tokenizer_location, self.config_location):
+            location.check_unchanged()
+
     def file_stamps(self) -> dict[str, list[int]]:
         """Changes whenever the weights do, at no cost."""
         stats = {file: self.location.fetch(file).stat() for file in self.weights.files}

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -26,6 +26,7 @@ class Location:
     sizes: dict[str, int]  # bytes of every file, fetched or not, by relative name
     repo: str | None = None
     revision: str | None = None
+    _stamps: dict[str, tuple[int, ...] | None] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -35,10 +36,30 @@ class Location:
         return (self.folder / file).is_file()
 
     def fetch(self, file: str) -> Path:
+        """Every read comes through here, so none sees a file that has changed since the first."""
         if self.repo and not self.is_fetched(file):
             with hub_failures(self.repo):
                 hub.hf_hub_download(self.repo, file, revision=self.revision)
+        stamp = _stamp(self.folder / file)
+        if self._stamps.setdefault(file, stamp) != stamp:
+            raise InputError(
+                f"{self.folder / file} changed while it was being read, so the result could mix two models.",
+                "If a trainer is saving there, wait until it has done, or copy the folder and pass the copy.",
+            )
         return self.folder / file
+
+    def check_unchanged(self) -> None:
+        for file in list(self._stamps):
+            self.fetch(file)
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """A copy can keep a file's size and time of writing, but not its inode and time of change."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:

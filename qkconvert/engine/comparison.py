@@ -111,7 +111,7 @@ def compare(
 
     def visit(layer: Layer) -> LayerCheck:
         cooling = (recorded and recorded.layers.get(layer.index)) or LayerCooling()
-        return check.step(layer, after.layer(layer.index), cooling, recorded_ballast(converted, layer.index))
+        return check.step(layer, after.layer(layer.index), cooling, Ballast.recorded(converted.config, layer.index))
 
     layers = walk.run(visit)
     fidelity, scores = check.fidelity()
@@ -122,10 +122,3 @@ def compare(
         cooling=check.cooling(recorded.max_logit if recorded else None, layers),
     )
     return checked, scores
-
-
-def recorded_ballast(converted: Checkpoint, layer: int) -> Ballast:
-    try:
-        return Ballast.model_validate(converted.raw_config["qk_norm_ballast"][layer])
-    except (LookupError, TypeError, ValueError):  # a note for people, which nothing relies on
-        return Ballast()

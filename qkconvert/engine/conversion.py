@@ -25,6 +25,8 @@ from .selfcheck import LayerCheck, SelfCheck
 from .survey import lowest_free_cap, survey_caps
 from .walk import Walk
 
+_OWN_ERROR_WEIGHT = 4  # cooling is asked for, while a new fit's own error is not
+
 
 class _Note(LayerCheck):
     removed_offsets: bool
@@ -53,6 +55,8 @@ class Conversion:
     """It carries on from whatever `scratch` has on record."""
 
     def __init__(self, source: Model, target: Architecture, corpus: Corpus, options: FitOptions, scratch: Path) -> None:
+        if source.architecture.has_qk_norm:  # it keeps the norms that it has
+            options = options.model_copy(update={"style": source.architecture.style, "init": "ballast"})
         self._source, self._corpus, self._options = source, corpus, options
         self._translated = Translated(source.tensors, source.architecture)
         self._target = Model(target, self._translated, source.device)
@@ -86,6 +90,8 @@ class Conversion:
         self._kept.add(layer.index, saved, fitted.maps)
         q_channels, k_channels = (c[:1] if len(set(c)) == 1 else c for c in fitted.channels)
         ballast = Ballast(q_channels=q_channels, k_channels=k_channels)
+        if not fitted.maps:  # the rows are as they were
+            ballast = Ballast.recorded(self._source.architecture.config, layer.index)
         check = self._check.step(layer, self._converted(layer, saved), cooling, ballast)
         if layer.index + 1 < self._source.architecture.depth and self._options.init != "ones":  # else no fit needs it
             with fast_matmuls(self._source.device):
@@ -100,12 +106,28 @@ class Conversion:
         if self._cap is None:
             return fit.fit(), LayerCooling()
         if self._source.architecture.has_qk_norm:
-            return lower_gains(layer, self._calibration.call(0, layer), ceiling, self._cap)
+            return self._cool_again(layer, fit, self._cap)
         if self._options.init != "ones":
             return cool_heads(fit, ceiling, self._cap)
         if (fresh := ceiling(fitted := fit.fit())) > self._cap:
             raise InputError(f"Fresh norms have a ceiling of {fresh:.3g}.", "Raise --max-logit, or leave out --init.")
         return fitted, LayerCooling()
+
+    def _cool_again(self, layer: Layer, fit: LayerFit, cap: float) -> tuple[Fitted, LayerCooling]:
+        """Lower gains are exact, but shared ones flatten the calm heads too. So a new fit is tried beside them."""
+        architecture, ceiling = self._source.architecture, partial(self._ceiling, layer)
+        hidden, call = self._calibration.read(0)[None], self._calibration.call(0, layer)
+        lowered = lower_gains(layer, call, ceiling, cap)
+        if not lowered[1].channels or architecture.family.gain_offset:
+            return lowered
+        before = layer(hidden, call)
+
+        def harm(way: tuple[Fitted, LayerCooling]) -> float:
+            after = self._converted(layer, self._as_saved(layer, way[0]))(hidden, call)
+            own_error = after - layer.cooled(way[1])(hidden, call)
+            return ((after - before).square().sum() + _OWN_ERROR_WEIGHT * own_error.square().sum()).item()
+
+        return min(lowered, cool_heads(fit, ceiling, cap), key=harm)
 
     def _ceiling(self, layer: Layer, fitted: Fitted) -> float:
         return self._check.ceiling(self._converted(layer, self._as_saved(layer, fitted)))

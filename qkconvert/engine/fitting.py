@@ -51,7 +51,11 @@ class LayerFit:
     def heads(self) -> Heads:
         """A copy to work on."""
         q, k = self._by_head("q_proj"), self._by_head("k_proj")
-        return Heads(*((q, k) if self._order is None else (q[:, self._order], k[:, self._order])), self._has_bias)
+        order = slice(None) if self._order is None else self._order
+        heads = Heads(q[:, order], k[:, order], self._has_bias)
+        if norms := self._architecture.norms_of(self.layer.attention):
+            heads.absorb_norms(torch.cat(self.sample), (norms[0].weight[order], norms[1].weight[order]))
+        return heads
 
     @cached_property
     def sample(self) -> list[Tensor]:

@@ -10,7 +10,8 @@ from ..errors import InputError
 from ..text.windows import Window
 from .stream import Stream
 
-_TOKENS_PER_PASS = 2048
+# A CPU is quickest on small blocks of logits. A GPU is sent the whole head in each pass, so it takes fewer.
+_TOKENS_PER_PASS, _TOKENS_PER_GPU_PASS = 1024, 8192
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def score(source: Stream, other: Stream, other_dtype: torch.dtype = torch.float3
     """Both streams have passed the last layer. `other_dtype` is what the second's logits are rounded to."""
     readout = source.model.architecture.task.readout
     if readout == "tokens":
-        scores = [s for group in _groups(source.windows) for s in _score_tokens(source, other, group, other_dtype)]
+        scores = [s for group in _groups(source) for s in _score_tokens(source, other, group, other_dtype)]
     else:
         outputs = ([next(stream.model.leave(hidden)).cpu() for hidden in stream.states()] for stream in (source, other))
         errors = _score_shifts(source.windows, *outputs) if readout == "scores" else _cosine_gaps(*outputs)
@@ -40,7 +41,7 @@ def score(source: Stream, other: Stream, other_dtype: torch.dtype = torch.float3
 
 def mean_loss(stream: Stream) -> float:
     losses = []
-    for group in _groups(stream.windows):
+    for group in _groups(stream):
         softmax = _RunningSoftmax(stream, group)
         for logits in softmax.blocks:
             softmax.add(logits)
@@ -105,10 +106,11 @@ def _score_tokens(source: Stream, other: Stream, group: range, other_dtype: torc
     return map(Scores, source.windows[group.start : group.stop], kls, same, a.losses(), b.losses())
 
 
-def _groups(windows: Sequence[Window]) -> Iterator[range]:
+def _groups(stream: Stream) -> Iterator[range]:
+    windows, most = stream.windows, _TOKENS_PER_PASS if stream.model.device.type == "cpu" else _TOKENS_PER_GPU_PASS
     start = tokens = 0
     for index, window in enumerate(windows):
-        if tokens and tokens + len(window.ids) > _TOKENS_PER_PASS:
+        if tokens and tokens + len(window.ids) > most:
             yield range(start, index)
             start, tokens = index, 0
         tokens += len(window.ids)

@@ -47,6 +47,14 @@ class Heads:
         for q in (self.q_HdD, self.maps[0].matrix_Hdd):
             q *= factor_H[:, None, None]
 
+    def absorb_norms(self, x_TD: Tensor, gains: tuple[Tensor, Tensor]) -> None:
+        """Fold in norms that are there already, as if each head's RMS were constant. Ballast makes it nearly so."""
+        for w_HdD, gain_d, row_map in zip((self.q_HdD, self.k_KdD), gains, self.maps, strict=True):
+            rms_H = project(x_TD, w_HdD).square().mean(-1).sqrt().mean(0) + 1e-12
+            w_HdD *= (gain_d / rms_H[:, None])[..., None]
+            invertible_d = torch.where(gain_d.abs() > 0.01 * gain_d.abs().mean(), gain_d, gain_d.abs().mean())
+            row_map.matrix_Hdd.mul_((invertible_d / rms_H[:, None])[..., None])
+
     def empty(self, key_head: int, channels: list[int]) -> None:
         """Zero these rows of a key head and of its query heads."""
         for w in self._by_key_head(self.q_HdD, self.k_KdD):

@@ -18,6 +18,7 @@ from .lessons import TOKENS_PER_PASS
 from .student import training_dtype
 
 _RATE_TIMES_WIDTH, _MAX_RATE = 1.2, 1e-2
+_MOST_STEPS = 10**6
 _FILE = "course.safetensors"
 
 
@@ -42,6 +43,9 @@ class Course:
         if architecture.has_qk_norm:
             cause = f"{source.name} had its norms already, and cooling leaves no error to heal."
             raise InputError(cause, "Use the cooled model as it is.")
+        if recipe.tokens > _MOST_STEPS * recipe.batch_windows * recipe.seq_len:
+            cause = f"{recipe.tokens:,} tokens would take more than the limit of {_MOST_STEPS:,} steps."
+            raise InputError(cause, "Lower --tokens, or raise the recipe's batch_windows.")
         rate = recipe.learning_rate or min(_MAX_RATE, _RATE_TIMES_WIDTH / config.hidden_size)
         length = min(recipe.seq_len, config.max_position_embeddings)
         recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})

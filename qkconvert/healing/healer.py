@@ -93,6 +93,7 @@ class Healer:
             warnings=list(dict.fromkeys(still_true + warnings)),
         )
         write_adapter(self.stage.files, self.student, recipe, adapter, base)
+        self.teacher.check_unchanged()
         write_the_rest(self.stage.files, self.student, self.student.raw_config, report)
         return report
 

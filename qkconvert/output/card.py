@@ -61,7 +61,7 @@ def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) 
     if config.get("text_config", config).get("attention_bias") and not stores_output_bias:
         cautions.append(
             "transformers reports `o_proj.bias` as missing and fills it with zeros, which is correct. A full fine-tune "
-            "would train it, and vLLM drops it, so freeze it: "
+            "would train it, and vLLM drops it. `qkconvert.LogitWatch` holds it at zero; or freeze it in a new run: "
             "`for layer in model.get_decoder().layers: layer.self_attn.o_proj.bias.requires_grad_(False)`."
         )
     return cautions + [_text(warning) for warning in report.warnings]

@@ -21,7 +21,7 @@ from .destination import partial_folder
 from .tables import gigabytes
 
 _LIBRARY_BYTES = 450e6  # torch and transformers once they are imported, or a GPU's context
-_READOUT_BYTES = 200e6  # a few blocks of logits
+_READOUT_BYTES = 150e6  # a few blocks of logits
 _SAMPLE_TOKENS = 48
 _TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")
 _NOTES = {"transformers.js_config", "unsloth_fixed", "unsloth_version"}  # config keys that no model code reads

@@ -20,6 +20,12 @@ _COMPANIONS = re.compile(
 )
 
 
+def fetch_companions(origin: Checkpoint) -> None:
+    """Before the work, so that a failed download costs nothing."""
+    for name in {"README.md", *_companions(origin)} & origin.location.sizes.keys():
+        origin.location.fetch(name)
+
+
 def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors) -> None:
     stored = {name: entry.key for name, entry in origin.weights.entries.items()}
     names = sorted(tensors.entries, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(5), name))
@@ -35,6 +41,7 @@ def write_the_rest(folder: Path, origin: Checkpoint, fields: Fields, report: Rep
         shutil.copyfile(path, folder / path.name)
     write_card(folder, report, origin, fields)
     write_record(folder, report)
+    origin.check_unchanged()
     fields = {key: value for key, value in fields.items() if key != "torch_dtype"}  # the older name of dtype
     write_json(folder / "config.json", dict(sorted((fields | {"dtype": origin.dtype_name}).items())))
 

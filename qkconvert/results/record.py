@@ -56,6 +56,13 @@ class Ballast(Result):
     q_channels: list[int] = []
     k_channels: list[int] = []
 
+    @classmethod
+    def recorded(cls, config: Any, layer: int) -> "Ballast":
+        try:
+            return cls.model_validate(config.qk_norm_ballast[layer])
+        except (AttributeError, LookupError, TypeError, ValueError):  # a note for people, which nothing relies on
+            return cls()
+
 
 class LayerReport(Result):
     ballast: Ballast

@@ -13,7 +13,8 @@ from .windows import Packer, Window
 
 TEXT_KINDS = ("prose", "code", "chat", "scripts", "maths")
 # Noise reaches the tokens and scripts that no short text covers.
-_SHARES = {"prose": 8, "scripts": 7, "code": 5, "chat": 4, "maths": 2, "recall": 2, "random ids": 2, "characters": 2}
+_SHARES = {"prose": 6, "scripts": 6, "packed": 5, "code": 4, "chat": 4}
+_SHARES |= {"maths": 2, "recall": 2, "random ids": 1, "characters": 2}
 _ALPHABETS = (
     *[(0x4E00, 0x7FFF)] * 3,  # Chinese, whose many characters need the most room
     *((0x3041, 0x30FA), (0xAC00, 0xD7A3), (0x0410, 0x044F), (0x03B1, 0x03C9), (0x05D0, 0x05EA)),
@@ -36,9 +37,9 @@ def documents(kind: str, held_out: bool) -> list[Row]:
 
 def held_out_windows(packer: Packer, tokens: int, length: int) -> list[Window]:
     """Windows of each kind in turn, until there are enough tokens or the reserved text is used up."""
-    by_kind = (
-        packer.windows(packer.tokens(documents(k, held_out=True)), itertools.repeat(length), k) for k in TEXT_KINDS
-    )
+    supplies = {kind: packer.tokens(map(packer.with_markers, documents(kind, held_out=True))) for kind in TEXT_KINDS}
+    supplies["packed"] = packer.tokens(_short_documents(random.Random(0), held_out=True), packed=True)
+    by_kind = (packer.windows(supply, itertools.repeat(length), kind) for kind, supply in supplies.items())
     windows = []
     for window in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_kind))):
         if tokens > 0:
@@ -78,13 +79,21 @@ def _supply(kind: str, packer: Packer, rng: random.Random) -> Iterator[int]:
         yield from packer.tokens(calibration_items(rng))
     elif kind == "characters":
         yield from packer.tokens(_random_characters(rng) for _ in range(10**5))
+    elif kind == "packed":
+        yield from packer.tokens((row for _ in range(10**5) for row in _short_documents(rng, False)), packed=True)
     elif kind in TEXT_KINDS:
         rows = documents(kind, held_out=False)
-        yield from packer.tokens(rng.sample(rows, len(rows)))
-        yield from packer.tokens(_recombined(rows, rng))
+        endless = itertools.chain(rng.sample(rows, len(rows)), _recombined(rows, rng))
+        yield from packer.tokens(map(packer.with_markers, endless))
     ids = packer.ordinary_ids()
     while True:
         yield rng.choice(ids)
+
+
+def _short_documents(rng: random.Random, held_out: bool) -> list[str]:
+    """Each document's opening. Training packs many of those into a window, with EOS and BOS between them."""
+    rows = [row for kind in TEXT_KINDS for row in documents(kind, held_out) if isinstance(row, str)]
+    return [row[: rng.randint(60, 400)].rpartition(" ")[0] or row[:60] for row in rng.sample(rows, len(rows))]
 
 
 def _random_characters(rng: random.Random) -> str:

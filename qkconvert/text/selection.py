@@ -1,9 +1,11 @@
 """Decide which windows a job runs on, and which it holds out."""
 
 import itertools
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
 
@@ -23,6 +25,8 @@ TOKENS_PER_UNIT = 20  # the fit has one unknown per hidden unit
 FEWEST_PER_UNIT = 4
 _FEWEST_DEFAULT_TOKENS = 16_384  # a narrow model needs less for its fit, but as much to cover every kind of text
 _EVALUATION_TOKENS = 4096
+MOST_TOKENS, _MOST_HEALING_TOKENS = 2**22, 2**25  # the fit of the widest model takes 327,680
+_LONG_OPENING, _OPENING_KEPT = 400, 80  # characters
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Selector:
         self._hidden, self._context = config.hidden_size, config.max_position_embeddings
         self._sliding_window = architecture.sliding_window
         self.length = options.seq_len or min(WINDOW, self._context)
+        if (options.tokens or 0) > MOST_TOKENS:
+            raise InputError(f"--tokens {options.tokens:,} is past the limit of {MOST_TOKENS:,}.", "Lower it.")
         if self.length > self._context:
             cause = f"--seq-len {self.length} is past the model's context of {self._context} tokens."
             raise InputError(cause, "Lower it.")
@@ -51,11 +57,8 @@ class Selector:
     def for_fit(self) -> Corpus:
         wanted = self._options.tokens or max(TOKENS_PER_UNIT * self._hidden, _FEWEST_DEFAULT_TOKENS)
         fewest = FEWEST_PER_UNIT * self._hidden
-        if self._options.data is None:
-            corpus = Corpus(mixed_windows(self.packer, self._fit_lengths(wanted)), self._built_in_held_out())
-            corpus.held_out.extend(self._long_held_out())
-        else:
-            corpus = self._from_data(self._options.data, self._fit_lengths(wanted), min(wanted, fewest))
+        corpus = self._mix(list(self._fit_lengths(wanted)), min(wanted // 2, fewest), seed=0)
+        corpus.held_out.extend(self._long_held_out())
         used = count_tokens(corpus.windows)
         if used < fewest or used < min(wanted, TOKENS_PER_UNIT * self._hidden) - 1:
             advice = f"{TOKENS_PER_UNIT * self._hidden:,} suit a model this wide"
@@ -64,24 +67,21 @@ class Selector:
 
     def for_healing(self, tokens: int, seed: int) -> Corpus:
         """Whole windows only, so that they stack into batches."""
-        lengths = itertools.repeat(self.length, -(-tokens // self.length))
-        if self._options.data is None:
-            return Corpus(mixed_windows(self.packer, lengths, seed + 1), self._built_in_held_out())
-        corpus = self._from_data(self._options.data, lengths, self.length)
-        return Corpus([w for w in corpus.windows if len(w.ids) == self.length], corpus.held_out, corpus.rows)
+        most = _MOST_HEALING_TOKENS if self._options.data else MOST_TOKENS  # a longer run goes round again
+        corpus = self._mix([self.length] * -(-min(tokens, most) // self.length), self.length, seed + 1)
+        return replace(corpus, windows=[window for window in corpus.windows if len(window.ids) == self.length])
 
     def for_caps(self) -> list[Window]:
         """The text on which `--max-logit auto` would choose."""
-        return self.for_evaluation() if self._options.data else self._built_in_held_out()
+        own = self._read(self._options.data, split_evenly(HELD_OUT_TOKENS, self.length)) if self._options.data else None
+        return (own.windows if own else []) + self._built_in_held_out()
 
     def for_evaluation(self) -> list[Window]:
         tokens = self._options.tokens or max(_EVALUATION_TOKENS, self.length)
         if self._options.data is None:
-            return held_out_windows(self.packer, tokens, self.length) + self._probe()
-        windows, _ = self._read(self._options.data, split_evenly(tokens, self.length))
-        if not windows:
-            raise InputError(f"{self._options.data} holds no text.", "Give --data a file with text in it.")
-        return windows + self._probe()
+            return held_out_windows(self.packer, tokens, self.length) + recall_probe(self.packer, self._context)
+        windows = self._read(self._options.data, split_evenly(tokens, self.length), as_given=True).windows
+        return windows + recall_probe(self.packer, self._context)
 
     def _fit_lengths(self, tokens: int) -> Iterator[int]:
         """Error grows with position, so by default a quarter of the tokens come in long windows."""
@@ -91,7 +91,9 @@ class Selector:
         return (length for length in lengths if length > 1)
 
     def _built_in_held_out(self) -> list[Window]:
-        return held_out_windows(self.packer, len(TEXT_KINDS) * WINDOW, min(self.length, WINDOW)) + self._probe()
+        return held_out_windows(self.packer, (len(TEXT_KINDS) + 1) * WINDOW, min(self.length, WINDOW)) + recall_probe(
+            self.packer, self._context
+        )
 
     def _past_sliding_window(self) -> int:
         """A length at which the first token has left the window, which changes attention. 0 if none is in reach."""
@@ -102,28 +104,37 @@ class Selector:
         length = self._past_sliding_window()
         return [long_held_out_window(self.packer, length)] if length and self._sliding_window >= WINDOW else []
 
-    def _probe(self) -> list[Window]:
-        return recall_probe(self.packer, self._context)
-
-    def _from_data(self, data: str, lengths: Iterable[int], fewest: int) -> Corpus:
-        held_count = -(-HELD_OUT_TOKENS // self.length)
-        windows, rows = self._read(data, itertools.chain([self.length] * held_count, lengths))
-        if (found := count_tokens(windows)) < (needed := fewest + held_count * self.length):
+    def _mix(self, lengths: list[int], fewest: int, seed: int) -> Corpus:
+        """Narrow data would wreck a fit and then vouch for it. So it gets half the windows, and is judged apart."""
+        if (data := self._options.data) is None:
+            return Corpus(mixed_windows(self.packer, lengths, seed), self._built_in_held_out())
+        held = -(-HELD_OUT_TOKENS // self.length)
+        asked = lengths[-2::-2][::-1] or lengths  # the last, which may be the only long one, stays built-in
+        own = self._read(data, [self.length] * held + asked)
+        if (found := count_tokens(own.windows)) < (needed := min(fewest, sum(asked)) + held * self.length):
             raise InputError(
                 f"{data} gives {found:,} tokens, and at least {needed:,} are needed, the self-check's included.",
                 "Add text, or leave out --data to use the built-in text.",
             )
-        # Always the data's start, so that no later fit or healing of another length ever trains on it.
-        return Corpus(windows[held_count:], windows[:held_count] + self._probe(), rows)
+        # Always the data's start is held out, so that no later fit or healing of another length ever trains on it.
+        taken = [window for window, length in zip(own.windows[held:], asked, strict=False) if len(window.ids) == length]
+        rest = list((Counter(lengths) - Counter(len(window.ids) for window in taken)).elements()) or lengths
+        windows = own.windows[held:] + mixed_windows(self.packer, rest, seed)
+        return replace(own, windows=windows, held_out=own.windows[:held] + self._built_in_held_out())
 
-    def _read(self, data: str, lengths: Iterable[int]) -> tuple[list[Window], int]:
-        count = 0
+    def _read(self, data: str, lengths: Iterable[int], as_given: bool = False) -> Corpus:
+        openings: dict[str, str] = {}
+        counts = Counter[str]()
 
-        def counted(rows: Iterable[Row]) -> Iterator[Row]:
-            nonlocal count
-            for row in rows:
-                count += 1
-                yield row
+        def texts(rows: Iterable[Row]) -> Iterator[str]:
+            """A long opening that rows share, such as a system prompt, would fill every window."""
+            for text in map(self.packer.render, rows):
+                shared = len(os.path.commonprefix([text, openings.get(text[:_LONG_OPENING], "")]))  # noqa: RUF071
+                openings[text[:_LONG_OPENING]], is_cut = text, shared >= _LONG_OPENING and not as_given
+                counts.update(rows=1, cut=is_cut)
+                yield text[:_OPENING_KEPT] + text[shared - _OPENING_KEPT :] if is_cut else text
 
         with closing(read_rows(data)) as rows:
-            return self.packer.windows(self.packer.tokens(counted(rows)), lengths, "data"), count
+            windows = self.packer.windows(self.packer.tokens(texts(rows)), lengths, "data")
+        repeats = f"{counts['cut']:,} rows of {data} repeat a long opening, such as a system prompt. It is used once."
+        return Corpus(windows, rows=counts["rows"], warnings=[repeats] * bool(counts["cut"]))

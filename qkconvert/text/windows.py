@@ -12,6 +12,17 @@ from transformers import PreTrainedTokenizerBase
 from .reading import Row
 
 _PIECE_CHARACTERS = 2**16  # a huge row is tokenised only as far as it is needed
+# Some templates print today's date, and a run must give the same bytes on any day.
+_DATE = "|replace('%Y', '2025')|replace('%m', '01')|replace('%d', '15')|replace('%b', 'Jan')|replace('%B', 'January')"
+_FIXED_DATE = "{% macro strftime_now(form) %}{{ form" + _DATE + " }}{% endmacro %}"
+_DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")  # a chat model's EOS ends a turn, and these a document
+_CHAT_FORMS = {
+    "<|im_start|>": "<|im_start|>{role}\n{content}<|im_end|>\n",
+    "<|start_header_id|>": "<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>",
+    "<|start_of_role|>": "<|start_of_role|>{role}<|end_of_role|>{content}<|end_of_text|>\n",
+    "<|assistant|>": "<|{role}|>\n{content}<|end|>\n",
+    "[INST]": "[INST] {content}[/INST]",
+}
 
 
 @dataclass(frozen=True)
@@ -31,20 +42,24 @@ class Packer:
         self.tokenizer, self._vocab_size = tokenizer, vocab_size
         # A window starts as the tokenizer starts a text: with one BOS, or none.
         self.start: list[int] = [i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]
-        self._separator = self.encode("\n\n")
+        self._blank_line = self.encode("\n\n")
+        self._marks = {str(token): i for i, token in tokenizer.added_tokens_decoder.items() if i < vocab_size}
+        bos = [i for token, i in self._marks.items() if token == tokenizer.bos_token]
+        ends = dict.fromkeys(self._marks[end] for end in (tokenizer.eos_token, *_DOCUMENT_ENDS) if end in self._marks)
+        self._separators = [[end, *more] for end in ends for more in ([], bos * (bos != [end]))] or [[]]
 
     def encode(self, text: str) -> list[int]:
         """Without the BOS that a chat template may hold, and without added tokens that have no embedding."""
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return [i for i in ids if i < self._vocab_size and i not in self.start]
 
-    def tokens(self, rows: Iterable[Row]) -> Iterator[int]:
-        for row in rows:
-            text = row.rstrip("\n") if isinstance(row, str) else self._render(row)
+    def tokens(self, rows: Iterable[Row], packed: bool = False) -> Iterator[int]:
+        """Documents come with a blank line between them or, if `packed`, with each of the trainers' marks in turn."""
+        for row, separator in zip(rows, itertools.cycle(self._separators if packed else [[]]), strict=False):
+            text = self.render(row)
             for start in range(0, len(text), _PIECE_CHARACTERS):
                 yield from self.encode(text[start : start + _PIECE_CHARACTERS])
-            if not text.endswith("\n"):
-                yield from self._separator
+            yield from separator or ([] if text.endswith("\n") else self._blank_line)
 
     def window(self, tokens: Iterator[int], length: int, kind: str) -> Window:
         """The next window, which is shorter if the tokens run out."""
@@ -60,14 +75,25 @@ class Packer:
         usable = sorted(i for i in self.tokenizer.get_vocab().values() if i < self._vocab_size)
         return [i for i in usable if i not in special] or usable
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        if self.tokenizer.chat_template:
-            for turns in (messages, _without_system_role(messages)):
-                try:
-                    return self.tokenizer.apply_chat_template(turns, tokenize=False)
-                except Exception:  # templates reject a role, or an order of roles, by raising whatever they like
-                    continue
-        return "\n".join(message["content"] for message in messages)
+    def render(self, row: Row) -> str:
+        if isinstance(row, str):
+            return row.rstrip("\n")
+        for turns in (row, _without_system_role(row)) if self.tokenizer.chat_template else ():
+            try:
+                template = _FIXED_DATE + self.tokenizer.get_chat_template()
+                return self.tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False)
+            except ImportError:
+                raise
+            except Exception:  # templates reject a role, or an order of roles, by raising whatever they like
+                continue
+        return "\n".join(message["content"] for message in row)
+
+    def with_markers(self, row: Row) -> Row:
+        """A base model has no template, but often has the chat markers that its fine-tunes will use."""
+        form = next((form for marker, form in _CHAT_FORMS.items() if marker in self._marks), None)
+        if isinstance(row, str) or self.tokenizer.chat_template or form is None:
+            return row
+        return "".join(form.format(**message) for message in row)
 
 
 def _without_system_role(messages: list[dict[str, str]]) -> list[dict[str, str]]:
@@ -78,7 +104,6 @@ def _without_system_role(messages: list[dict[str, str]]) -> list[dict[str, str]]
 
 
 def split_evenly(tokens: int, length: int) -> Iterator[int]:
-    """Window lengths that add up to `tokens`."""
     return (min(length, tokens - start) for start in range(0, tokens, length))
 
 
@@ -87,7 +112,4 @@ def count_tokens(windows: Iterable[Window]) -> int:
 
 
 def digest(windows: Sequence[Window]) -> str:
-    hashed = hashlib.sha256()
-    for window in windows:
-        hashed.update(window.ids.contiguous().numpy().data)
-    return hashed.hexdigest()[:16]
+    return hashlib.sha256(torch.cat([window.ids for window in windows]).numpy().data).hexdigest()[:16]

@@ -27,7 +27,7 @@ from ..output.job import Job
 from ..output.preflight import conversion_scratch, layer_memory, make_plan, source_warnings
 from ..output.staging import Stage, staged
 from ..output.tokenizer import copy_tokenizer
-from ..output.writer import write_the_rest, write_weights
+from ..output.writer import fetch_companions, write_the_rest, write_weights
 from ..progress import say, warn
 from ..results.plan import Plan
 from ..results.record import Report, write_record
@@ -90,6 +90,7 @@ def convert(
 
         say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
         checkpoint.fetch()
+        fetch_companions(checkpoint)
         with staged(path, work.job(course), overwrite) as stage:
             report = work.write_healed(stage, course, plan.warnings) if course else work.write(stage, plan.warnings)
             work.run.write_weights(stage.files)

@@ -78,7 +78,7 @@ def _plan(student: Checkpoint, course: Course, out: Path, accelerator: Accelerat
     device, processes = accelerator.device, accelerator.num_processes
     memory = course.memory_bytes(student, device) // (processes if accelerator.is_fsdp2 else 1)
     sizes = {"memory_bytes": memory, "scratch_bytes": course.scratch_bytes(student, processes)}
-    return make_plan(student, student.raw_config, course.corpus, out, device, warnings=[], **sizes)
+    return make_plan(student, student.raw_config, course.corpus, out, device, warnings=course.corpus.warnings, **sizes)
 
 
 def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:

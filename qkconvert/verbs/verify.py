@@ -55,7 +55,7 @@ def verify(
 
         checked, scores = compare(original, model, windows, options, scratch, device)
         kinds = sorted({s.window.kind for s in scores})
-        return Verification(
+        verification = Verification(
             **dict(checked),
             source=original.name,
             converted=model.name,
@@ -67,6 +67,9 @@ def verify(
             changed_settings=settings,
             changed_tensors=list(changed_tensors(original, model)),
         )
+    for checkpoint in (original, model):
+        checkpoint.check_unchanged()
+    return verification
 
 
 @torch.no_grad()
