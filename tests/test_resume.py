@@ -183,6 +183,36 @@ def test_a_script_that_will_decay_the_gains_is_told(tmp_path, out):
     load_run(out, lambda model: AdamW(split(model, lambda name, _: "bias" in name)))
 
 
+@pytest.mark.parametrize("family", ["granite", "phi3"])
+def test_a_family_whose_weights_are_rearranged(tmp_path, out, family):
+    model = tiny.model(family)
+    save_run(tmp_path / "run", model, usual(model))
+    assert ("another pace" in warnings_of(tmp_path / "run", out)) == (family == "granite")
+    model, optimizer = load_run(out, usual)
+    assert all(optimizer.state[parameter]["exp_avg"].shape == parameter.shape for parameter in model.parameters())
+
+
+def test_a_compiled_models_names_are_kept(tmp_path, out):
+    def script(model):
+        return AdamW([(f"_orig_mod.{name}", p) for name, p in model.named_parameters()], weight_decay=0)
+
+    model = tiny.model()
+    before = save_run(tmp_path / "run", model, script(model))
+    tiny.convert(tmp_path / "run", out)
+    model, optimizer = load_run(out, script)
+    resuming.assert_carried(before, resuming.moments(model, optimizer))
+    assert optimizer.param_groups[0]["param_names"] == script(model).param_groups[0]["param_names"]
+
+
+def test_other_objects_are_named(checkpoint, out):
+    for name in ("custom_checkpoint_0.pkl", "optimizer_1.bin", "model_1.safetensors"):
+        (checkpoint / name).write_text(name)
+    said = warnings_of(checkpoint, out)
+    assert "not carried: model_1.safetensors, optimizer_1.bin" in said
+    assert "EMA" in said
+    assert (out / "custom_checkpoint_0.pkl").read_text() == "custom_checkpoint_0.pkl"
+
+
 def test_it_does_not_guess_which_layer_was_frozen(tmp_path, out):
     model, script = tiny.model(), freezing("layers.0.")
     save_run(tmp_path / "run", model, script(model))

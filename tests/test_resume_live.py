@@ -131,6 +131,14 @@ def test_a_model_that_is_cooled_again_keeps_its_state(converted_of):
         assert torch.equal(state["exp_avg_sq"], before[name]["exp_avg_sq"]) == ("q_norm" not in name), name
 
 
+def test_fresh_norms_start_q_and_k_over():
+    model = tiny.model()
+    optimizer = measuring(model)
+    patch(model, optimizer, init="ones", max_kl=100)
+    for name, state in resuming.moments(model, optimizer).items():
+        assert [bool(value.any()) for value in state.values()] == [".q_" not in name and ".k_" not in name] * 3, name
+
+
 def test_a_failure_leaves_the_optimiser_as_it_was(monkeypatch):
     model = tiny.model()
     optimizer = measuring(model)

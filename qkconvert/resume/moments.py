@@ -45,6 +45,9 @@ class Moments:
         for name in self._lineage.new:
             if parent(name) in new:
                 new[name] = self._state(name, new[parent(name)], self._estimated)
+        if (options := self._converted.report.options) and options.init == "ones":  # attention starts over
+            changed = [name for name in new if name.rpartition(".")[0] in self._maps or name in self._lineage.new]
+            new |= {name: {key: _restarted(key, value) for key, value in new[name].items()} for name in changed}
         return new
 
     def _state(self, name: str, like: State, compute: Callable[[str, Tensor, int], Tensor]) -> State:
@@ -89,6 +92,12 @@ class Moments:
         weight, gain = (self._converted.tensors.read(n).to(parents.device).float() for n in (parent(name), name))
         estimate = (weight.square() * parents).sum() / (gain + self._gain_offset).square().sum()
         return (_GAIN_CAUTION * estimate).repeat(shape)
+
+
+def _restarted(key: str, value: Any) -> Any:
+    """As before Adam's first step."""
+    start = int(key == "mu_product")
+    return replace(value, load=lambda: torch.full_like(value.load(), start)) if isinstance(value, Lazy) else start
 
 
 def _follow(moment: Tensor, rows: RowMap, cooling_H: Tensor, power: int) -> Tensor:

@@ -16,8 +16,8 @@ from .storage import write_pickle, write_sharded
 _PATCH = "To keep it, load the checkpoint in your script, call qkconvert.patch(..., optimizer=optimizer), and save."
 _WARM_UP = "Warm the learning rate up again for a few hundred steps."
 _DECAYED = (
-    "The optimiser decays the model's norms, so it will decay the new gains too, which flattens attention. After "
-    "loading the state, move the parameters of q_norm and k_norm to a group with weight_decay=0."
+    "The optimiser decays the model's norms, so it will decay the new gains too, which flattens attention. To "
+    "spare them, load the checkpoint in your script and call qkconvert.patch(..., optimizer=optimizer) instead."
 )
 
 
