@@ -12,6 +12,7 @@ class InputError(Exception):
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause} {remedy}".strip())
+        self.cause, self.remedy = cause, remedy
 
 
 class MachineError(InputError):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import save_file
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 import qkconvert
 
@@ -87,6 +89,10 @@ HARMLESS = {
     "bin from before torch 1.6": lambda folder: as_bin(folder, _use_new_zipfile_serialization=False),
     "no model prefix": renamed(lambda name: name.removeprefix("model.")),
     "compiled and wrapped": renamed(lambda name: f"module._orig_mod.{name}"),
+    "cut from a wrapper": renamed(lambda name: name.replace("model.", "model.language_model.")),
+    "cut from an older wrapper": renamed(lambda name: f"language_model.{name}"),
+    "merged inside a PeftModel": renamed(lambda name: f"base_model.model.{name}"),
+    "settings left by QLoRA": with_config(quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True}),
     "rope buffers": with_tensor("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8)),
     "stray files": with_strays,
     "links": as_links,
@@ -152,6 +158,15 @@ def with_pickled_code(folder):
     torch.save({Q: Unsafe()}, folder / "pytorch_model.bin")
 
 
+def with_each(change):
+    return lambda folder: tiny.edit_tensors(folder, lambda s: s.update({name: change(t) for name, t in s.items()}))
+
+
+def really_quantised(folder):
+    with_config(quantization_config={"quant_method": "awq"})(folder)
+    renamed(lambda name: name.replace("q_proj.weight", "q_proj.qweight"))(folder)
+
+
 FAULTS = {
     "shard.safetensors is missing": lambda folder: with_index(folder).unlink(),
     "shard.safetensors is truncated": lambda folder: os.truncate(with_index(folder), 9000),
@@ -162,7 +177,13 @@ FAULTS = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "only GGUF": with_file("model.gguf", b"GGUF", instead_of="model.safetensors"),
     "PEFT adapter": with_file("adapter_config.json", b"{}", instead_of="config.json"),
-    "quantised (awq)": with_config(quantization_config={"quant_method": "awq"}),
+    "quantised (bitnet)": with_config(quantization_config={"quant_method": "bitnet"}),
+    "q_proj.qweight)": really_quantised,
+    "zero_to_fp32.py": with_each(lambda tensor: tensor if tensor.ndim == 1 else torch.empty(0)),
+    "flattened shards": with_each(lambda tensor: tensor.flatten()[:500]),
+    "one rank's shard": with_each(lambda tensor: tensor.chunk(2)[0]),
+    "merge_and_unload": renamed(lambda name: "base_model.model." + name.replace("q_proj", "q_proj.base_layer")),
+    "unknown prefix": renamed(lambda name: f"policy.{name}"),
     f"quantised ({Q})": with_tensor(Q, torch.zeros(64, 32, dtype=torch.float8_e4m3fn)),
     "multimodal wrapper (llava)": with_config(model_type="llava", text_config={}),
     "scales its queries": with_config(model_type="ministral3"),
@@ -197,6 +218,124 @@ def test_every_command_refuses_a_faulty_source(source, converted_of, out, refuse
         assert any(reason in refused(*arguments) for reason in (message, "was not converted from"))
     with pytest.raises(qkconvert.InputError):
         qkconvert.convert(source, out)
+
+
+LAYOUTS = {
+    "model_world_size_2_rank_0.pt": "verl.model_merger",
+    "global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt": "zero_to_fp32.py",
+    "mp_rank_00_model_states.pt": "in the folder above",
+    "__0_0.distcp": "accelerate merge-weights",
+    "model-rank0.safetensors": "one for each rank",
+    "consolidated.00.pth": "Meta's or Mistral's own format",
+    "model-00001-of-00002.safetensors": "without their index",
+    "model.fp16.safetensors": "rename the file to model.safetensors",
+    "adapter_model.safetensors": "without its adapter_config.json",
+}
+
+
+@pytest.mark.parametrize("file", LAYOUTS)
+def test_weights_in_another_layout_are_named_with_or_without_a_config(source, out, refused, file):
+    (source / file).parent.mkdir(exist_ok=True)
+    (source / "model.safetensors").rename(source / file)
+    assert LAYOUTS[file] in refused(source, "--out", out)
+    (source / "config.json").unlink()
+    assert LAYOUTS[file] in refused(source, "--out", out)
+
+
+def test_a_runs_folder_points_to_its_checkpoints(source, out, refused):
+    assert "hold models: source." in refused(source.parent, "--out", out)
+
+
+def save_as(form, folder, model):
+    """Beside whatever is there. Returns the files, of which the first names the save."""
+    scratch = folder.with_name("scratch")
+    model.save_pretrained(scratch, max_shard_size="60KB" if "shards" in form else "1GB")
+    if form == "bin":
+        as_bin(scratch)
+    files = sorted(scratch.glob("*model*"), key=lambda file: (file.suffix != ".json", file.name))
+    return [file.rename(folder / file.name) for file in files[form == "loose shards" :]]
+
+
+def fine_tuned():
+    model = tiny.model()
+    model.model.layers[1].self_attn.v_proj.weight.data += 1e-3
+    return model
+
+
+def backdate(files):
+    for file in files:
+        os.utime(file, (1e9, 1e9))
+
+
+@pytest.mark.parametrize(
+    ("preferred", "other"), [("single", "shards"), ("single", "bin"), ("shards", "bin"), ("single", "loose shards")]
+)
+def test_two_saves_in_one_folder(source, out, refused, preferred, other):
+    (source / "model.safetensors").unlink()
+    used, passed_over = save_as(preferred, source, tiny.model()), save_as(other, source, fine_tuned())
+    assert f"both {used[0].name} and " in refused(source, "--out", out)  # as after a copy, when their ages say nothing
+    backdate(used)
+    assert passed_over[0].name[:10] in refused(source, "--out", out).partition(" and ")[2]
+    backdate(passed_over)
+    for file in used:
+        file.touch()
+    assert f"{used[0].name} is the newer" in tiny.convert(source, out, dry_run=True).warnings[0]
+    if other != "loose shards":
+        for file in used:
+            file.unlink()
+        tiny.convert(source, out, init="ones", tokens=64)
+        tiny.assert_same_but_for_norms(fine_tuned(), out)
+
+
+def test_one_model_in_two_formats_and_dtypes_draws_no_warning(source, out):
+    save_as("bin", source, tiny.model(dtype=torch.bfloat16))
+    (source / "pytorch_model.bin.index.json").write_text('{"weight_map": {"a": "never downloaded.bin"}}')
+    assert tiny.convert(source, out, dry_run=True).warnings == []
+
+
+def test_master_weights_under_a_narrower_config_draw_a_warning(source, out):
+    with_config(dtype="bfloat16")(source)
+    (warning,) = tiny.convert(source, out, dry_run=True).warnings
+    assert "at twice the memory" in warning and 'dtype="bfloat16"' in warning
+
+
+def test_a_llama_whose_heads_do_not_divide_its_width(tmp_path, out):
+    source = tiny.save(tmp_path / "source", "mistral", num_attention_heads=6, sliding_window=None)
+    same_arithmetic = tiny.load(source)
+    tiny.edit_json(source / "config.json", model_type="llama", architectures=["LlamaForCausalLM"])
+    tiny.convert(source, out, init="ones", tokens=64)
+    tiny.assert_same_but_for_norms(same_arithmetic, out)
+
+
+@pytest.mark.parametrize(
+    ("auto", "is_tied", "output"),
+    [
+        (AutoModelForSequenceClassification, True, "logits"),
+        (AutoModelForSequenceClassification, False, "logits"),
+        (AutoModel, False, "last_hidden_state"),
+    ],
+)
+def test_a_config_that_names_the_wrong_class_is_mended_as_the_message_says(
+    tmp_path, out, refused, auto, is_tied, output
+):
+    source = tiny.save(tmp_path / "source", auto=auto, tie_word_embeddings=is_tied, num_labels=1)
+    expected = tiny.load(source, auto)(tiny.IDS[:1])[output]
+    tiny.edit_json(source / "config.json", drop=["id2label", "label2id"], architectures=["LlamaForCausalLM"])
+    keys = re.findall(r'"architectures": \[.*?\]|"num_labels": \d+', refused(source, "--out", out))
+    tiny.edit_json(source / "config.json", **json.loads(f"{{{','.join(keys)}}}"))
+    tiny.convert(source, out, init="ones", tokens=64)
+    assert torch.equal(tiny.without_norms(tiny.load(out, auto))(tiny.IDS[:1])[output], expected)
+
+
+@pytest.mark.parametrize(
+    ("saved", "stale"), [({"vocab_size": 272}, {"vocab_size": 264}), ({"tie_word_embeddings": True}, {})]
+)
+def test_a_stale_config_is_mended_as_the_message_says(tmp_path, out, refused, saved, stale):
+    source = tiny.save(tmp_path / "source", **saved)
+    tiny.edit_json(source / "config.json", tie_word_embeddings=False, **stale)
+    assert json.dumps(saved).strip("{}") in refused(source, "--out", out)
+    tiny.edit_json(source / "config.json", **saved)
+    assert tiny.convert(source, out, dry_run=True).warnings == []
 
 
 @pytest.mark.parametrize("name", NOT_FINITE)

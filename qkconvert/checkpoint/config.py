@@ -12,6 +12,10 @@ from ..families.architecture import Architecture
 from ..families.family import Fields, NoTargetError
 from ..families.refusals import SUPPORTED
 from ..families.translation import translate
+from ..files import read_json
+from .layouts import refuse_other_layouts
+from .location import Location
+from .weights import weight_files
 
 MAX_CONFIG_BYTES = 4 * 2**20
 _FIX = "Correct config.json, or download the model again."
@@ -27,6 +31,17 @@ _SIZE_LIMITS = {
     "vocab_size": 2**23,
     "max_position_embeddings": 2**32,
 }
+
+
+def read_config(location: Location) -> Fields:
+    if "config.json" in location.sizes:
+        return read_json(location.fetch("config.json"), MAX_CONFIG_BYTES)
+    try:
+        weight_files(location, None)
+    except InputError:  # then a config would not be enough
+        refuse_other_layouts(location)
+    remedy = "Give --config the model that the run began from, or pass a folder written by save_pretrained."
+    raise InputError(f"{location.name} has no config.json.", remedy)
 
 
 def resolve(raw: Fields, name: str = "the model") -> Architecture:
@@ -66,7 +81,15 @@ def _config(raw: Fields) -> PreTrainedConfig:
         kind = "ministral"
     for key in ("attn_implementation", "dtype", "torch_dtype"):  # the tensors say what their dtype is
         fields.pop(key, None)
-    return AutoConfig.for_model(kind, **fields)
+    text = fields.get("text_config") or fields
+    heads, width = text.get("num_attention_heads"), text.get("hidden_size")
+    if not (text.get("model_type", kind) == "llama" and text.get("head_dim") and heads and width and width % heads):
+        return AutoConfig.for_model(kind, **fields)
+    # transformers 5 wants Llama's heads to divide its width, although with a head_dim nothing depends on that.
+    text["hidden_size"] = heads * text["head_dim"]
+    config = AutoConfig.for_model(kind, **fields)
+    config.get_text_config().hidden_size = width
+    return config
 
 
 def _check_geometry(architecture: Architecture) -> None:

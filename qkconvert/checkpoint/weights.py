@@ -15,6 +15,7 @@ from ..errors import InputError, first_line
 from ..families.refusals import UNQUANTISED
 from ..files import RESTORE, read_json
 from .lazy import Lazy
+from .layouts import refuse_other_layouts
 from .location import Location, hub_failures
 from .sharded import FSDP_FULL, FSDP_SHARDED, METADATA_FILE, read_sharded_weights
 from .tensors import BLOCK_ROWS, Spec, Tensors
@@ -22,6 +23,7 @@ from .tensors import BLOCK_ROWS, Spec, Tensors
 # In the order in which transformers prefers them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARDED = f"{FSDP_SHARDED}/{METADATA_FILE}"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 DTYPES |= {"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -38,7 +40,8 @@ class Weights(Tensors):
     entries: dict[str, Entry]
 
     def __init__(self, location: Location, name_of: Callable[[str], str], entry_file: str | None = None) -> None:
-        self.location, self._name_of = location, name_of
+        self.location, self.name_of = location, name_of
+        self.entry_file = entry_file or next((file for file in ENTRY_FILES if file in location.sizes), None)
         self.files, listed = weight_files(location, entry_file)
         self.entries = {}
         self._sharded: dict[str, Lazy] = {}
@@ -56,7 +59,7 @@ class Weights(Tensors):
     def assumed(cls, location: Location, files: list[str], entries: dict[str, Entry]) -> "Weights":
         """Entries that no file has confirmed: enough to plan with, but not to read."""
         weights = cls.__new__(cls)
-        weights.location, weights.files, weights.entries = location, files, entries
+        weights.location, weights.files, weights.entries, weights.entry_file = location, files, entries, None
         return weights
 
     def read(self, name: str) -> Tensor:
@@ -83,10 +86,10 @@ class Weights(Tensors):
             yield block
 
     def _add(self, entry: Entry) -> None:
-        name = self._name_of(entry.key)
+        name = self.name_of(entry.key)
         if twin := self.entries.get(name):
             cause = f"{name} is stored twice, in {twin.file} and in {entry.file}."
-            raise InputError(cause, "Remove the files left by an earlier save, or save the model to a fresh folder.")
+            raise InputError(cause, "Load the model in the program that saved it, and save it to a fresh folder.")
         self.entries[name] = entry
 
     def _list(self, file: str) -> list[Entry]:
@@ -155,8 +158,7 @@ def weight_files(location: Location, entry_file: str | None) -> tuple[list[str],
 
 
 def _no_weights(location: Location) -> InputError:
-    if any(file.lower().endswith(".gguf") for file in location.sizes):
-        return InputError(f"{location.name} holds only GGUF weights.", UNQUANTISED)
+    refuse_other_layouts(location)
     if location.repo and all(location.is_fetched(file) for file in location.sizes):
         return InputError(f"The weights of {location.name} are not cached.", "Run again when the hub can be reached.")
     cause = f"{location.name} has no weights: none of {', '.join(ENTRY_FILES)} is there."

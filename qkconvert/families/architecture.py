@@ -19,7 +19,10 @@ from .table import SOURCES, TARGETS
 from .targets import SLIDING
 from .tasks import task_of
 
-_TRAINERS_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\.")
+_TRAINERS_WRAPPERS = re.compile(
+    r"^((module|_orig_mod|_fsdp_wrapped_module|base_model\.model|pretrained_model)\.)+"
+    r"|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 _NORM = re.compile(r"(q|k|query|key)_(layer)?norm")
 _MIXTRAL_EXPERTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -79,6 +82,10 @@ class Architecture:
     def head(self) -> str | None:
         """The matrix that gives next-token logits. A tied one is stored only as the embedding."""
         return f"{self._path(self.skeleton.get_output_embeddings())}weight" if self.task.readout == "tokens" else None
+
+    def class_ending_in(self, ending: str) -> str:
+        """The name of its sibling for another task."""
+        return re.sub(r"(For[A-Z]\w+|Model)$", ending, self.class_name)
 
     def is_in_frame(self, name: str) -> bool:
         """Whether text needs this tensor, and it is small: all but the layers, the two large matrices and any tower."""

@@ -6,6 +6,7 @@ from .table import SOURCES, TARGETS
 
 UNQUANTISED = "Pass the unquantised model, convert that, and quantise afterwards."
 SUPPORTED = f"These convert: {', '.join(family.title for family in SOURCES.values())}."
+_QUANTISATION_KEYS = ("quantization", "compression_config", "quantization_config")
 _NORMED = (*TARGETS, "qwen3_5", "qwen3_5_text", "qwen3_vl_text", "olmo2", "olmo3", "olmoe", "gemma3_text")
 _LEFT_OUT = {
     "llama4_text": "Llama 4's chunked attention and layers without RoPE have no stock class with QK-norm",
@@ -40,7 +41,13 @@ def refuse_unconvertible(raw: Fields, name: str) -> None:
         raise InputError(f"{name} sets is_causal to false.", "Pass a model with causal attention.")
 
 
-def refuse_quantised(raw: Fields, name: str) -> None:
-    if settings := raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config"):
-        method = settings.get("quant_method") if isinstance(settings, dict) else None
-        raise InputError(f"{name} is quantised{f' ({method})' if method else ''}.", UNQUANTISED)
+def without_quantisation(raw: Fields, name: str) -> Fields:
+    """Merging after QLoRA leaves the settings behind. For these methods, the tensors will show if they still hold."""
+    key = next((key for key in _QUANTISATION_KEYS if raw.get(key)), None)
+    if key is None:
+        return raw
+    method = raw[key].get("quant_method") if isinstance(raw[key], dict) else None
+    if key != "quantization_config" or method not in (None, "bitsandbytes", "gptq", "awq", "fp8"):
+        leftover = f"If the weights are plain floats and {key} is a leftover, delete that key from config.json."
+        raise InputError(f"{name} is quantised{f' ({method})' if method else ''}.", f"{UNQUANTISED} {leftover}")
+    return {key: value for key, value in raw.items() if key not in (*_QUANTISATION_KEYS, "_pre_quantization_dtype")}

@@ -24,6 +24,7 @@ class Task:
 LANGUAGE_MODEL = Task("AutoModelForCausalLM", "tokens", "text-generation")
 VISION_LANGUAGE_MODEL = Task("AutoModelForImageTextToText", "tokens", "image-text-to-text")
 EMBEDDER = Task("AutoModel", "states", "feature-extraction")
+SCORE_HEAD = "score.weight"  # a classifier's
 _BY_ENDING = {
     "ForCausalLM": LANGUAGE_MODEL,
     "LMHeadModel": LANGUAGE_MODEL,

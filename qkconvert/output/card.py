@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ..checkpoint.folder import Checkpoint
-from ..checkpoint.location import is_repo_id
+from ..checkpoint.location import Location, is_repo_id
 from ..families.runtimes import runtime_problems, verdict
 from ..progress import printable
 from ..results.record import RECORD_FILE, Report
@@ -51,7 +51,7 @@ def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[st
 def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) -> list[str]:
     cautions = [
         "A LoRA adapter trained on the source loads on this model and is wrong, because q and k have changed. "
-        "Merge it into the source, then convert."
+        "Convert the adapter instead, which merges it into the source first."
     ]
     if not report.source.model_type.startswith("qwen"):
         cautions.append(
@@ -68,9 +68,18 @@ def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) 
 
 
 def _inherited_metadata(origin: Checkpoint) -> dict[str, Any]:
-    if "README.md" not in origin.location.sizes:
+    metadata = _front_matter(origin.location)
+    if not origin.adapter:
+        return metadata
+    # The base's licence binds the merge, whatever the adapter's card says.
+    own = {key: value for key, value in _front_matter(origin.given).items() if key.split("_")[0] not in metadata}
+    return own | metadata | ({"base_model": origin.location.repo} if origin.location.repo else {})
+
+
+def _front_matter(location: Location) -> dict[str, Any]:
+    if "README.md" not in location.sizes:
         return {}
-    with origin.location.fetch("README.md").open("rb") as file:
+    with location.fetch("README.md").open("rb") as file:
         start = file.read(_FRONT_MATTER_BYTES).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     found = re.match(r"\s*---[ \t]*\n(.*?)\n---", start, re.DOTALL)
     try:

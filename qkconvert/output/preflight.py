@@ -13,7 +13,6 @@ from ..engine.stores import resident_bytes
 from ..engine.stream import BATCH_TOKENS
 from ..errors import InputError
 from ..families.runtimes import runtime_problems
-from ..families.translation import foreign_keys
 from ..results.plan import Plan
 from ..text.selection import Corpus
 from ..text.windows import count_tokens
@@ -23,8 +22,6 @@ from .tables import gigabytes
 _LIBRARY_BYTES = 450e6  # torch and transformers once they are imported, or a GPU's context
 _READOUT_BYTES = 150e6  # a few blocks of logits
 _SAMPLE_TOKENS = 48
-_TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")
-_NOTES = {"transformers.js_config", "unsloth_fixed", "unsloth_version"}  # config keys that no model code reads
 
 
 def make_plan(
@@ -39,10 +36,9 @@ def make_plan(
     warnings: list[str],
 ) -> Plan:
     """`fields` is the output's config. Raises if the disk or the memory is too small."""
-    location, weights = checkpoint.location, checkpoint.weights
-    download = sum(location.sizes[file] for file in weights.files if not location.is_fetched(file))
-    out_disk, cache_disk = _existing_parent(out), _existing_parent(location.folder)
-    disk = weights.nbytes + scratch_bytes - _bytes_in(partial_folder(out))
+    download = sum(where.sizes[file] for where, file in checkpoint.weight_files() if not where.is_fetched(file))
+    out_disk, cache_disk = _existing_parent(out), _existing_parent(checkpoint.location.folder)
+    disk = checkpoint.tensors.nbytes + scratch_bytes - _bytes_in(partial_folder(out))
     if out_disk.stat().st_dev == cache_disk.stat().st_dev:
         disk += download
     else:
@@ -83,24 +79,6 @@ def conversion_scratch(checkpoint: Checkpoint, corpus: Corpus) -> int:
     """The streams, two saved copies of them, and every layer's new q and k."""
     attention = _first_layer_size(checkpoint, "self_attn.") * checkpoint.dtype.itemsize
     return 3 * sum(_stream_sizes(checkpoint, corpus)) + checkpoint.architecture.depth * attention // 2
-
-
-def source_warnings(source: Checkpoint) -> list[str]:
-    architecture, warnings = source.architecture, []
-    if not architecture.is_target and (keys := foreign_keys(architecture, source.raw_config).keys() - _NOTES):
-        warnings.append(f"These config keys are carried over, but were not exercised: {', '.join(sorted(keys))}.")
-    if source.raw_config.get("auto_map") and not architecture.is_target:
-        family = architecture.family.title
-        warnings.append(f"The source's own code (auto_map) was not run: it is converted as a stock {family}.")
-    if (ids := max(source.tokenizer.get_vocab().values()) + 1) > (rows := architecture.text.vocab_size):
-        warnings.append(
-            f"With its added tokens the tokenizer has {ids:,} ids, but the embedding has only {rows:,} rows."
-        )
-    if noise := [key for key in _TRAINING_NOISE if getattr(architecture.text, key, 0)]:
-        warnings.append(f"The new class has no {' or '.join(noise)}, so training will go on without it.")
-    if extra := sorted(name for name in source.weights.entries if not architecture.owns(name)):
-        warnings.append(f"These tensors are no part of the model, and are copied: {', '.join(extra[:8])}.")
-    return warnings
 
 
 def _first_layer_size(checkpoint: Checkpoint, part: str) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .. import modeling
 from ..checkpoint.folder import Checkpoint
+from ..checkpoint.location import Location
 from ..checkpoint.tensors import Tensors
 from ..families.family import Fields
 from ..files import write_json
@@ -13,8 +14,9 @@ from ..results.record import Report, write_record
 from .card import write_card
 from .shards import write_shards
 
+_LICENCES = r"(licen[cs]e|use_policy|notice)[^/]*"
 _COMPANIONS = re.compile(
-    r"(licen[cs]e|use_policy|notice)[^/]*|(generation|processor|(video_)?preprocessor)_config\.json"
+    rf"{_LICENCES}|(generation|processor|(video_)?preprocessor)_config\.json"
     r"|modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json|value_head\.(safetensors|bin)",
     re.IGNORECASE,
 )
@@ -22,21 +24,23 @@ _COMPANIONS = re.compile(
 
 def fetch_companions(origin: Checkpoint) -> None:
     """Before the work, so that a failed download costs nothing."""
-    for name in {"README.md", *_companions(origin)} & origin.location.sizes.keys():
-        origin.location.fetch(name)
+    cards = [(location, "README.md") for location in (origin.location, origin.given) if "README.md" in location.sizes]
+    for location, file in (*cards, *_companions(origin).values()):
+        location.fetch(file)
 
 
 def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors) -> None:
-    stored = {name: entry.key for name, entry in origin.weights.entries.items()}
+    stored = {name: name for name in origin.tensors.entries}  # an adapter may bring a head
+    stored |= {name: entry.key for name, entry in origin.weights.entries.items()}
     names = sorted(tensors.entries, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(5), name))
     write_shards(folder, tensors, {name: origin.architecture.saved_name(name, stored) for name in names})
 
 
 def write_the_rest(folder: Path, origin: Checkpoint, fields: Fields, report: Report) -> None:
     """The config comes last: without it, the folder can't be loaded."""
-    for name in _companions(origin):
+    for name, (location, file) in _companions(origin).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(origin.location.fetch(name), folder / name)
+        shutil.copyfile(location.fetch(file), folder / name)
     for path in modeling.source_files(fields):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, report, origin, fields)
@@ -46,8 +50,17 @@ def write_the_rest(folder: Path, origin: Checkpoint, fields: Fields, report: Rep
     write_json(folder / "config.json", dict(sorted((fields | {"dtype": origin.dtype_name}).items())))
 
 
-def _companions(origin: Checkpoint) -> list[str]:
+def _companions(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
+    """By their names in the output. An adapter's files replace its base's, but the licences of both apply."""
+    copies = {file: (origin.location, file) for file in _companions_in(origin.location)}
+    for file in _companions_in(origin.given) if origin.adapter else ():
+        is_second_licence = file in copies and re.fullmatch(_LICENCES, file, re.IGNORECASE)
+        copies[f"{file}.adapter" if is_second_licence else file] = origin.given, file
+    return copies
+
+
+def _companions_in(location: Location) -> list[str]:
     """What is copied as it is: licences, settings for generating and for pictures, and the parts around the model."""
-    files = origin.location.sizes
+    files = location.sizes
     is_pipeline = "modules.json" in files  # sentence-transformers keeps each later step in a folder such as 1_Pooling
     return [file for file in files if _COMPANIONS.fullmatch(file) or (is_pipeline and re.match(r"\d+_\w+/", file))]

@@ -48,6 +48,8 @@ class Source(Result):
     digest: str  # of its q and k weights
     tokenizer: str | None = None  # the models that these were taken from, if it had none of its own
     config: str | None = None
+    base: str | None = None  # if it is an adapter, the model that it was merged into
+    base_revision: str | None = None
 
 
 class Ballast(Result):

@@ -24,10 +24,11 @@ from ..healing.recipes import load_recipe
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
 from ..output.destination import check_out
 from ..output.job import Job
-from ..output.preflight import conversion_scratch, layer_memory, make_plan, source_warnings
+from ..output.preflight import conversion_scratch, layer_memory, make_plan
 from ..output.staging import Stage, staged
 from ..output.tokenizer import copy_tokenizer
 from ..output.writer import fetch_companions, write_the_rest, write_weights
+from ..output.warnings import source_warnings
 from ..progress import say, warn
 from ..results.plan import Plan
 from ..results.record import Report, write_record

@@ -80,8 +80,8 @@ def _open_run(models: Name | Sequence[Name], **opening: Any) -> list[Checkpoint]
 
 
 def _step(checkpoint: Checkpoint) -> int | None:
-    if "trainer_state.json" in checkpoint.location.sizes:
-        step = read_json(checkpoint.location.fetch("trainer_state.json")).get("global_step")
+    if "trainer_state.json" in checkpoint.given.sizes:
+        step = read_json(checkpoint.given.fetch("trainer_state.json")).get("global_step")
         return step if isinstance(step, int) else None
     numbered = re.search(r"(?:checkpoint|ckpt|step|iter)[-_]?(\d+)$", checkpoint.name)
     return int(numbered[1]) if numbered else None

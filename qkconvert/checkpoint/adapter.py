@@ -1,0 +1,148 @@
+"""A PEFT adapter given as the model: its base, and the config of the model that the two make."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from huggingface_hub.errors import RevisionNotFoundError
+
+from ..errors import InputError, MachineError
+from ..families.architecture import Architecture
+from ..families.family import Fields
+from ..families.refusals import UNQUANTISED
+from ..families.tasks import SCORE_HEAD
+from ..files import RESTORE
+from .config import read_config, resolve
+from .location import Location, locate
+from .lora import SETTINGS_FILE, Parts, Settings, parts_by_tensor, read_settings
+from .rivals import check_rivals
+from .weights import ADAPTER_FILES, ENTRY_FILES, Weights
+
+_TRAINING_STATE = re.compile(r"optimizer(\.pt|\.bin|_0/.+)|[^/]+/[^/]*_optim_states\.pt")
+_INCIDENTAL = {"architectures", "use_cache", "transformers_version", "quantization_config"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    location: Location
+    settings: Settings
+    weights: Weights  # under peft's names
+    base: Location
+
+    @property
+    def class_ending(self) -> str | None:
+        """That of the class that it was trained on, if that predicts no tokens."""
+        settings, keys = self.settings, self.weights.entries
+        mapped = str(settings.auto_mapping.get("base_model_class"))
+        if settings.task_type == "TOKEN_CLS" or mapped.endswith("ForTokenClassification"):
+            return "ForTokenClassification"
+        if settings.task_type == "SEQ_CLS" or any(key.endswith(f".{SCORE_HEAD}") for key in keys):
+            return "ForSequenceClassification"
+        is_pipeline = "modules.json" in self.location.sizes  # sentence-transformers'
+        return (
+            "Model" if settings.task_type == "FEATURE_EXTRACTION" or mapped.endswith("Model") or is_pipeline else None
+        )
+
+    def parts(self, architecture: Architecture) -> dict[str, Parts]:
+        return parts_by_tensor(self.weights, self.settings, architecture)
+
+    def config_over(self, raw: Fields) -> Fields:
+        """The base's config, with the class, the labels and the vocabulary that the adapter was trained with."""
+        base, raw = resolve(raw, self.base.name), copy.deepcopy(raw)
+        whole = {name: entry.shape for name, parts in self.parts(base).items() if (entry := parts.whole)}
+        if self.class_ending:
+            raw["architectures"] = [base.class_ending_in(self.class_ending)]
+        if (labels := whole.get(SCORE_HEAD)) and labels[0] != base.config.num_labels:
+            raw = {key: value for key, value in raw.items() if key not in ("num_labels", "label2id")}
+            raw["id2label"] = {str(label): f"LABEL_{label}" for label in range(labels[0])}
+        if rows := whole.get(base.embedding) or whole.get(base.head or ""):
+            raw.get("text_config", raw)["vocab_size"] = rows[0]
+        return raw
+
+    def warnings(self, raw: Fields) -> list[str]:
+        """`raw` is the config that is used."""
+        warnings = check_rivals(self.weights)
+        if any(map(_TRAINING_STATE.fullmatch, self.location.sizes)):
+            warnings.append(
+                "This checkpoint's optimiser state belongs to the adapter, and is not carried: the output is a whole "
+                "model. Start a new run from it, with a new adapter and a new warm-up."
+            )
+        if "config.json" in self.location.sizes:
+            used, own = (
+                resolve(keys, self.location.name).config.to_dict() for keys in (raw, read_config(self.location))
+            )
+            if keys := sorted(key for key in own.keys() - _INCIDENTAL if own[key] != used.get(key)):
+                warnings.append(
+                    f"The base's config is used, as peft does, but the adapter's own config.json differs in "
+                    f"{', '.join(keys)}. To use that one, give --config {self.location.name}."
+                )
+        return warnings
+
+    @contextmanager
+    def blaming_base(self) -> Iterator[None]:
+        """A fault of the base, with a remedy for someone who named only the adapter."""
+        try:
+            yield
+        except InputError as error:
+            remedy = error.remedy
+            if remedy.startswith(UNQUANTISED):
+                remedy = _name_the_base(self.location, "the unquantised model")
+            raise type(error)(
+                f"The base of the adapter {self.location.name} can't be used. {error.cause}", remedy
+            ) from error
+
+
+def open_adapter(location: Location, must_be_whole: bool) -> Adapter | None:
+    """None if it is no adapter."""
+    if SETTINGS_FILE not in location.sizes:
+        return None
+    _refuse_whole_weights(location)
+    if must_be_whole:
+        cause = f"{location.name} is a PEFT adapter, not a converted model."
+        raise InputError(cause, "Pass the model that it was trained on, or merge the two with merge_and_unload.")
+    file = next((file for file in ADAPTER_FILES if file in location.sizes), None)
+    if file is None:
+        raise InputError(f"{location.name} holds a PEFT adapter's {SETTINGS_FILE}, but no {ADAPTER_FILES[0]}.", RESTORE)
+    settings = read_settings(location)
+    return Adapter(location, settings, Weights(location, str, file), _find_base(location, settings))
+
+
+def _refuse_whole_weights(location: Location) -> None:
+    if file := next((file for file in ENTRY_FILES if file in location.sizes), None):
+        raise InputError(
+            f"{location.name} holds both {file} and a PEFT adapter, so merging might apply the adapter twice.",
+            f"Move {SETTINGS_FILE} and adapter_model.* to a folder of their own. If the weights are merged already, "
+            "run this again. If they are not, pass that new folder.",
+        )
+
+
+def _find_base(adapter: Location, settings: Settings) -> Location:
+    name, remedy = settings.base_model_name_or_path, _name_the_base(adapter, "the model that it was trained on")
+    if not name:
+        raise InputError(f"The adapter {adapter.name} names no base model.", remedy)
+    lost = f"The base of the adapter {adapter.name}, {name}, can't be opened."
+    is_folder = os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 - pathlib's raise on an odd name
+    if not is_folder and "/" not in name:  # to peft it was a folder, never one of our aliases
+        raise InputError(f"{lost} There is no such folder here.", remedy)
+    try:
+        base = locate(name, None if is_folder else settings.revision)
+    except InputError as error:
+        if isinstance(error.__cause__, RevisionNotFoundError):
+            raise InputError(f"{lost} It has no revision {settings.revision}.", remedy) from error
+        raise type(error)(f"{lost} {error if isinstance(error, MachineError) else error.cause}", remedy) from error
+    if SETTINGS_FILE in base.sizes:
+        cause = f"The base of the adapter {adapter.name}, {base.name}, holds an adapter too."
+        raise InputError(cause, _name_the_base(adapter, "a whole model, with any earlier adapter merged into it"))
+    return base
+
+
+def _name_the_base(adapter: Location, wanted: str) -> str:
+    keys = f"base_model_name_or_path in {SETTINGS_FILE} to the folder or hub id of {wanted}, and revision to null"
+    return (
+        f"Pass a copy from `hf download {adapter.repo} --local-dir DIR`, setting {keys}."
+        if adapter.repo
+        else f"Set {keys}."
+    )

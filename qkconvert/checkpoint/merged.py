@@ -1,0 +1,145 @@
+"""A base's tensors with a LoRA adapter merged in, each a few rows at a time as it is read."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..families.architecture import Architecture
+from ..files import RESTORE
+from .adapter import Adapter
+from .lora import MERGE_WITH_PEFT, SETTINGS_FILE, Parts
+from .shapes import check_gathered, check_tensors, expected_shapes
+from .tensors import BLOCK_ROWS, Tensors
+from .weights import FLOATS, Entry, Weights
+
+# Sums are taken in float64, so that another machine rounds them alike: `verify` and `heal` compare them bit for bit.
+_PIECE_ROWS = 256
+
+
+class Merged(Tensors):
+    """It computes what peft's unmerged model does. That may part a tied head from its embedding."""
+
+    entries: dict[str, Entry]
+
+    def __init__(self, base: Weights, adapter: Adapter, architecture: Architecture) -> None:
+        self._adapter, self._embedding, self._parts = adapter, architecture.embedding, adapter.parts(architecture)
+        # Where each tensor is read from, before any low-rank update. Another task's class drops the base's head.
+        self._starts = {n: (base, n) for n in base.entries if architecture.owns(n) or not adapter.class_ending}
+        self._starts |= {name: (adapter.weights, p.whole.key) for name, p in self._parts.items() if p.whole}
+        if architecture.head and architecture.config.tie_word_embeddings and architecture.embedding in base:
+            self._untie(base, architecture.embedding, architecture.head)
+        usual = max(base.entries.values(), key=lambda entry: entry.nbytes).dtype
+        self.entries = {
+            name: replace(weights.entries[key], dtype=base.entries[name].dtype if name in base else usual)
+            for name, (weights, key) in self._starts.items()
+        }
+        self.unrounded = {name for name, start in self._starts.items() if name in self._parts or start[0] is not base}
+        _check_adapter(adapter, architecture, self._parts, self.entries)
+        with adapter.blaming_base():
+            check_tensors(base.location.name, architecture, self.entries)
+
+    def read(self, name: str) -> Tensor:
+        (weights, key), parts = self._starts[name], self._parts.get(name, Parts())
+        if parts.down:
+            merged = torch.empty(self.entries[name].shape)
+            for rows, piece in zip(merged.split(_PIECE_ROWS), self._pieces(name), strict=True):
+                rows.copy_(piece)
+            return merged
+        if parts.up:  # LoRA's own bias
+            return (weights.read(key) + self._adapter.settings.scale(parts.module) * self._read(parts.up)).float()
+        return weights.read(key).float() if name in self.unrounded else weights.read(key)
+
+    def row_blocks(self, name: str) -> Iterator[Tensor]:
+        weights, key = self._starts[name]
+        if not self._parts.get(name, Parts()).down:
+            yield from (block.float() if name in self.unrounded else block for block in weights.row_blocks(key))
+            return
+        pieces = self._pieces(name)
+        while block := list(itertools.islice(pieces, BLOCK_ROWS // _PIECE_ROWS)):
+            yield torch.cat(block)
+
+    def _pieces(self, name: str) -> Iterator[Tensor]:
+        """DoRA gives the weights of each output a length of its own: a row's, or an embedding's column's."""
+        sums, magnitude = self._sums(name), self._parts[name].magnitude
+        if magnitude and name == self._embedding:
+            lengths = torch.stack([piece.square().sum(0) for piece in self._sums(name)]).sum(0).sqrt()
+            factors = self._read(magnitude) / lengths
+            sums = (piece * factors for piece in sums)
+        elif magnitude:
+            wanted = self._read(magnitude).split(_PIECE_ROWS)
+            sums = (piece * (m / piece.norm(dim=1))[:, None] for piece, m in zip(sums, wanted, strict=True))
+        return (piece.float() for piece in sums)
+
+    def _sums(self, name: str) -> Iterator[Tensor]:
+        (weights, key), parts = self._starts[name], self._parts[name]
+        assert parts.up and parts.down
+        left, right = self._read(parts.up), self._read(parts.down)
+        if name == self._embedding:
+            left, right = right.T.contiguous(), left.T.contiguous()
+        pieces = (piece for block in weights.row_blocks(key) for piece in block.split(_PIECE_ROWS))
+        for piece, rows in zip(pieces, left.split(_PIECE_ROWS), strict=True):
+            yield piece.double().addmm(rows, right, alpha=self._adapter.settings.scale(parts.module))
+
+    def _read(self, entry: Entry) -> Tensor:
+        return self._adapter.weights.read(entry.key).double()
+
+    def _untie(self, base: Weights, embedding: str, head: str) -> None:
+        """Give each of a tied pair its own start, if the adapter touches either."""
+        pair = {name: self._parts.get(name, Parts()) for name in (embedding, head)}
+        if not any(parts.entries for parts in pair.values()):
+            return
+        shared = pair[embedding].frozen or pair[head].frozen
+        if self._adapter.settings.ensure_weight_tying:
+            shared = pair[embedding].copy or shared
+        for name, parts in pair.items():
+            if not parts.whole:
+                self._starts[name] = (self._adapter.weights, shared.key) if shared else (base, embedding)
+
+
+def _check_adapter(
+    adapter: Adapter, architecture: Architecture, found: dict[str, Parts], entries: dict[str, Entry]
+) -> None:
+    """Every tensor of the adapter has a place and fits it, and none that its settings promise is absent."""
+    title, stored = f"The adapter {adapter.location.name}", list(adapter.weights.entries.values())
+    if not stored:
+        raise InputError(f"{title} holds no tensors.", "Save it again; under ZeRO-3 or FSDP, gather its weights first.")
+    matrices = [e for parts in found.values() if parts.down for e in (parts.down, parts.up) if e]
+    check_gathered(adapter.location.name, matrices, stored)
+    expected = expected_shapes(architecture, entries)
+    for name, parts in found.items():
+        if name not in expected or name not in entries or any(e.dtype not in FLOATS.values() for e in parts.entries):
+            cause = f"{title} holds {parts.entries[0].key}, which has no place in {adapter.base.name}."
+            raise InputError(cause, f"Check that this is the base that it was trained on. If it is: {MERGE_WITH_PEFT}")
+        _check_parts(adapter, parts, expected[name], is_embedding=name == architecture.embedding)
+    for name in entries.keys() & expected.keys():
+        if adapter.settings.saves_whole(name) and name not in found:
+            raise InputError(f"{title} lacks {name}, which its modules_to_save lists.", RESTORE)
+    for name in {architecture.embedding, architecture.head} & entries.keys():
+        if entries[name].shape != expected[name] and any(parts.whole for parts in found.values()):
+            cause = f"{title} has a vocabulary of {expected[name][0]:,} tokens, but no {name} of that size."
+            raise InputError(cause, "Save it again from the trained model, with save_embedding_layers=True.")
+
+
+def _check_parts(adapter: Adapter, parts: Parts, shape: tuple[int, ...], is_embedding: bool) -> None:
+    title, rank = f"The adapter {adapter.location.name}", adapter.settings.rank(parts.module)
+    wanted = {"whole": shape} if parts.whole else {}
+    if len(shape) == 2 and (parts.down or parts.up or parts.magnitude):
+        outputs, inputs = shape[::-1] if is_embedding else shape
+        wanted |= {"down": (rank, inputs), "up": (outputs, rank)}
+        wanted |= {"magnitude": (outputs,)} if adapter.settings.use_dora else {}
+    elif len(shape) == 1 and parts.up:
+        wanted["up"] = shape
+    for role in ("whole", "down", "up", "magnitude"):
+        entry = getattr(parts, role)
+        if (entry is None) != (role not in wanted) or (parts.copy and parts.up):
+            cause = f"{title} has other tensors for {parts.module} than its {SETTINGS_FILE} calls for."
+            raise InputError(cause, RESTORE)
+        if entry and entry.shape != wanted[role]:
+            cause = f"{entry.key} of {adapter.location.name} has shape {list(entry.shape)}, not {list(wanted[role])}."
+            raise InputError(
+                cause, f"Check that {SETTINGS_FILE} has its rank, and names the base that it was trained on."
+            )
