@@ -185,8 +185,7 @@ FAULTS = {
     "merge_and_unload": renamed(lambda name: "base_model.model." + name.replace("q_proj", "q_proj.base_layer")),
     "unknown prefix": renamed(lambda name: f"policy.{name}"),
     f"quantised ({Q})": with_tensor(Q, torch.zeros(64, 32, dtype=torch.float8_e4m3fn)),
-    "multimodal wrapper (llava)": with_config(model_type="llava", text_config={}),
-    "scales its queries": with_config(model_type="ministral3"),
+    "multimodal wrapper (aria)": with_config(model_type="aria", text_config={}),
     "unsupported model_type 'gpt2'": with_config(model_type="gpt2"),
     "already has QK-norm (model.layers.0": with_tensor("model.layers.0.self_attn.q_norm.weight", torch.ones(16)),
     "no lm_head.weight": without_tensor("lm_head.weight"),
@@ -203,7 +202,7 @@ FAULTS = {
     "doesn't load": with_file("tokenizer.json", b"{}"),
     "embedding has 100 rows": with_config(vocab_size=100),
 }
-ONLY_UNCONVERTIBLE = ("multimodal wrapper (llava)", "scales its queries")
+ONLY_UNCONVERTIBLE = ("multimodal wrapper (aria)",)
 NOT_FINITE = (Q, "model.layers.0.mlp.up_proj.weight")
 
 

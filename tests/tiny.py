@@ -37,7 +37,10 @@ RELATIVES = {
     | {"partial_rotary_factor": 0.75, "rope_parameters": LONGROPE, "original_max_position_embeddings": 64},
     "smollm3": {"no_rope_layers": [1, 0], "tie_word_embeddings": False},
 }
-ALL_FAMILIES = FAMILIES | RELATIVES
+SCALED_ROPE = {"rope_type": "default", "rope_theta": 500.0, "llama_4_scaling_beta": 0.4}
+# No stock class is exact for this.
+MINISTRAL3 = {"ministral3": {"rope_parameters": SCALED_ROPE | {"original_max_position_embeddings": 16}}}
+ALL_FAMILIES = FAMILIES | RELATIVES | MINISTRAL3
 STYLES = ("qwen3", "per-head", "cosine", "full-width")
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
 TOKENS = 1024
@@ -72,11 +75,14 @@ def architecture(family="llama", **overrides):
     return Architecture(config(family, **overrides))
 
 
-@torch.no_grad()
 def model(family="llama", dtype=torch.float32, auto=AutoModelForCausalLM, **overrides):
-    """Random, but with two traits of trained models: a steady hidden unit, and keys whose lengths differ."""
     torch.manual_seed(0)
-    built = auto.from_config(config(family, **overrides)).eval()
+    return as_if_trained(auto.from_config(config(family, **overrides)).eval()).to(dtype)
+
+
+@torch.no_grad()
+def as_if_trained(built):
+    """Random, but with two traits of trained models: a steady hidden unit, and keys whose lengths differ."""
     embedding = built.get_input_embeddings().weight
     embedding *= torch.where(torch.rand(len(embedding), 1) < 0.3, 1, 8) / embedding.norm(dim=1, keepdim=True)
     embedding[:, 0] = 200
@@ -92,7 +98,7 @@ def model(family="llama", dtype=torch.float32, auto=AutoModelForCausalLM, **over
             parameter.view(-1, 2, built.config.head_dim // 2, parameter.shape[1])[:, :, :2] *= 0.03
         elif name.endswith("qkv_proj.weight"):
             parameter[:96].view(-1, 16, parameter.shape[1])[:, [0, 6, 8, 14]] *= 0.03
-    return built.to(dtype)
+    return built
 
 
 def save(folder, family="llama", shard="1GB", **overrides):

@@ -139,7 +139,7 @@ class Checkpoint:
 
     def check_unchanged(self) -> None:
         """Call after the last read."""
-        for location in (self.location, self.tokenizer_location, self.config_location):
+        for location in self.locations:
             location.check_unchanged()
 
     def file_stamps(self) -> dict[str, list[int]]:

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..errors import InputError, first_line
 from ..families.refusals import UNQUANTISED
 from ..files import RESTORE, read_json
-from .lazy import Lazy
 from .layouts import refuse_other_layouts
+from .lazy import Lazy
 from .location import Location, hub_failures
 from .sharded import FSDP_FULL, FSDP_SHARDED, METADATA_FILE, read_sharded_weights
 from .tensors import BLOCK_ROWS, Spec, Tensors

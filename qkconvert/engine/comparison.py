@@ -1,11 +1,14 @@
 """Compare two checkpoints on disk, a source and its converted model."""
 
+import json
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
+from transformers import PreTrainedConfig
 
 from ..checkpoint.config import resolve
 from ..checkpoint.folder import Checkpoint
@@ -53,11 +56,24 @@ def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
     expected, found = resolve(converted_fields(source.architecture, source.raw_config, "qwen3")), converted.architecture
     keys = [key for key in translate(source.architecture) if key not in _INCIDENTAL]
     changed = [key for key in keys if _setting(expected.text, key) != _setting(found.text, key)]
+    if expected.is_wrapper and found.is_wrapper:
+        changed += _changed_around_the_text(expected.config, found.config)
     unlike = [key for key in changed if key in _SHAPE] + ["their kind"] * (expected.task != found.task)
     if unlike or _layer_tensors(expected) != _layer_tensors(found):
         cause = f"{converted.name} was not converted from {source.name}: they differ in {[*unlike, 'their layers'][0]}."
         raise InputError(cause, "Name the model that it was converted from.")
     return changed
+
+
+def _changed_around_the_text(expected: PreTrainedConfig, found: PreTrainedConfig, path: str = "") -> Iterator[str]:
+    """The settings of a wrapper and of its tower."""
+    skipped = {"text_config", *_INCIDENTAL, *(field.name for field in fields(PreTrainedConfig))}
+    for key in (field.name for field in fields(expected) if field.name not in skipped):
+        one, other = _setting(expected, key), _setting(found, key)
+        if isinstance(one, PreTrainedConfig):
+            yield from _changed_around_the_text(one, other, f"{key}.")
+        elif json.dumps(one, sort_keys=True) != json.dumps(other, sort_keys=True):  # a saved tuple comes back a list
+            yield path + key
 
 
 def _setting(config: Any, key: str) -> Any:

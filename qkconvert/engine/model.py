@@ -6,7 +6,7 @@ and all that each layer is called with. Run from the last gap on, it gives the r
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from ..results.record import LayerCooling
 from ..text.windows import Window
 from . import attention
 from .attention import Observer
+from .tower import Tower
 
 
 class Call(NamedTuple):
@@ -52,15 +53,23 @@ class Model:
         for name, parameter in self._frame.state_dict().items():
             if architecture.is_in_frame(name):
                 self._assign(name, self.read(name, parameter.shape))
+        self._tower = Tower(self._frame, architecture, tensors, device)
         self._embedding = self._frame.get_input_embeddings()
         self._embedding.padding_idx = None
         self._embedding.register_forward_pre_hook(lambda _, args: torch.searchsorted(self._known_ids, args[0]))
 
     def enter(self, batches: Sequence[Sequence[Window]]) -> Iterator[tuple[Tensor, list[Call]]]:
-        """For each batch of windows of one length, the first layer's input and each layer's call."""
+        """For each batch of windows of one length, the first layer's input and each layer's call.
+
+        A window with pictures is a batch by itself.
+        """
         self._hold_embedding(torch.cat([window.ids for batch in batches for window in batch]).unique())
         for batch in batches:
-            yield self._up_to_the_layers(input_ids=torch.stack([window.ids for window in batch]).to(self.device))
+            ids = torch.stack([window.ids for window in batch]).to(self.device)
+            pictures = {name: tensor.to(self.device) for name, tensor in batch[0].pictures.items()}
+            with self._tower.running() if pictures else nullcontext():
+                entered = self._up_to_the_layers(input_ids=ids, **pictures)
+            yield entered
         self._hold_embedding(torch.tensor([0]))
 
     def layer(self, index: int, given: Mapping[str, Tensor] | None = None) -> "Layer":

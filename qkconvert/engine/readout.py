@@ -24,6 +24,12 @@ class Scores:
     source_loss: Tensor  # of the next token, so one shorter
     other_loss: Tensor
 
+    def of_text(self) -> "Scores":
+        """Only what follows the pictures. No model is trained to predict anything from within one."""
+        start = self.window.text_start
+        parts = (part[start:] for part in (self.error, self.same_top, self.source_loss, self.other_loss))
+        return Scores(Window(self.window.ids[start:], self.window.kind), *parts) if start else self
+
 
 def score(source: Stream, other: Stream, other_dtype: torch.dtype = torch.float32) -> list[Scores]:
     """Both streams have passed the last layer. `other_dtype` is what the second's logits are rounded to."""
@@ -36,7 +42,7 @@ def score(source: Stream, other: Stream, other_dtype: torch.dtype = torch.float3
         scores = [Scores(w, error, *[torch.empty(0)] * 3) for w, error in zip(source.windows, errors, strict=True)]
     if not all(s.error.isfinite().all() for s in scores):
         raise InputError("The model's final norm or head holds NaN or infinity.", "Use an earlier checkpoint.")
-    return scores
+    return [s.of_text() for s in scores]
 
 
 def mean_loss(stream: Stream) -> float:

@@ -59,7 +59,8 @@ class Stream:
 
 
 def _batches(windows: Sequence[Window]) -> Iterator[range]:
-    """Runs of neighbours of one length."""
-    for length, group in itertools.groupby(range(len(windows)), lambda index: len(windows[index].ids)):
-        while batch := list(itertools.islice(group, max(1, BATCH_TOKENS // length))):
+    """Runs of neighbours of one length. Pictures go alone, since they may have positions of their own."""
+    shapes = [(len(window.ids), bool(window.pictures)) for window in windows]
+    for (length, has_pictures), group in itertools.groupby(range(len(windows)), shapes.__getitem__):
+        while batch := list(itertools.islice(group, 1 if has_pictures else max(1, BATCH_TOKENS // length))):
             yield range(batch[0], batch[-1] + 1)

@@ -39,4 +39,18 @@ ALIASES = {
     "smollm3-3b": "HuggingFaceTB/SmolLM3-3B-Base",
     "smollm3-3b-instruct": "HuggingFaceTB/SmolLM3-3B",
     **_series("smollm2-{}", "HuggingFaceTB/SmolLM2-{}{}", "135M 360M 1.7B"),
+    **{f"ministral-3-{size}b": f"mistralai/Ministral-3-{size}B-Base-2512" for size in (3, 8, 14)},
+    # Under its plain name, the chat model is quantised.
+    **{f"ministral-3-{size}b-instruct": f"mistralai/Ministral-3-{size}B-Instruct-2512-BF16" for size in (3, 8, 14)},
+    "mistral-small-3.1": "mistralai/Mistral-Small-3.1-24B-Base-2503",
+    "mistral-small-3.1-instruct": "mistralai/Mistral-Small-3.1-24B-Instruct-2503",
+    **{f"llava-1.5-{size}": f"llava-hf/llava-1.5-{size}-hf" for size in ("7b", "13b")},
+    "llava-1.6-mistral-7b": "llava-hf/llava-v1.6-mistral-7b-hf",
+    **{f"llava-onevision-{size}": f"llava-hf/llava-onevision-qwen2-{size}-ov-hf" for size in ("0.5b", "7b")},
+    "idefics3-8b": "HuggingFaceM4/Idefics3-8B-Llama3",
+    **{f"smolvlm-{size}m": f"HuggingFaceTB/SmolVLM-{size}M-Base" for size in (256, 500)},
+    **{f"smolvlm-{size}m-instruct": f"HuggingFaceTB/SmolVLM-{size}M-Instruct" for size in (256, 500)},
+    "smolvlm2-2.2b-instruct": "HuggingFaceTB/SmolVLM2-2.2B-Instruct",
+    **_series("qwen2-vl-{}", "Qwen/Qwen2-VL-{}{}", "2B 7B 72B"),
+    **{f"qwen2.5-vl-{size}b-instruct": f"Qwen/Qwen2.5-VL-{size}B-Instruct" for size in (3, 7, 32, 72)},
 }

@@ -34,7 +34,7 @@ class Architecture:
         self.config = config
         self.text = config.get_text_config()  # the language model's; for a text model, the same object
         self.task = task_of(config)
-        kind = self.text.model_type
+        kind = type(self.text).model_type  # some wrappers store their own type in the language model's config
         self.family = SOURCES.get(kind) or TARGETS.get(kind) or Family(kind)
         if type(config) not in self.task.classes():
             raise NoTargetError(f"transformers has no {self.task.auto_class} for {config.model_type}")
@@ -92,7 +92,11 @@ class Architecture:
         head = (self.head or self.embedding).removesuffix("weight")
         if name.startswith((f"{self.trunk}layers.", self.embedding, head)):
             return False
-        return name.startswith(self.trunk) or not name.startswith(self._path(self.skeleton.base_model))
+        return not self.is_in_tower(name)
+
+    def is_in_tower(self, name: str) -> bool:
+        """Whether only pictures need this tensor or module."""
+        return name.startswith(self._path(self.skeleton.base_model)) and not name.startswith(self.trunk)
 
     @staticmethod
     def norms_of(attention: nn.Module) -> list[Any]:
@@ -112,7 +116,7 @@ class Architecture:
     @property
     def is_target(self) -> bool:
         """Whether a conversion can give such a model."""
-        return self.text.model_type in TARGETS and self.has_qk_norm
+        return type(self.text).model_type in TARGETS and self.has_qk_norm
 
     @property
     def is_plain_decoder(self) -> bool:

@@ -3,18 +3,20 @@
 from ..errors import InputError
 from .family import Fields
 from .table import SOURCES, TARGETS
+from .wrappers import WRAPPERS
 
 UNQUANTISED = "Pass the unquantised model, convert that, and quantise afterwards."
-SUPPORTED = f"These convert: {', '.join(family.title for family in SOURCES.values())}."
+_TITLES = dict.fromkeys([family.title for family in SOURCES.values()] + [each.title for each in WRAPPERS.values()])
+SUPPORTED = f"These convert: {', '.join(_TITLES)}."
 _QUANTISATION_KEYS = ("quantization", "compression_config", "quantization_config")
 _NORMED = (*TARGETS, "qwen3_5", "qwen3_5_text", "qwen3_vl_text", "olmo2", "olmo3", "olmoe", "gemma3_text")
+_PARTS = ("text_config", "vision_config", "audio_config", "thinker_config", "llm_config")
 _LEFT_OUT = {
     "llama4_text": "Llama 4's chunked attention and layers without RoPE have no stock class with QK-norm",
     "mllama_text_model": "Llama 3.2 Vision's cross-attention layers have no stock class with QK-norm throughout",
     "qwen": "the first Qwen runs only by its own code, and has no class in transformers",
     "mistral4": "Mistral 4's latent attention has no q and k of each head to fit",
     "gemma2": "Gemma 2 caps its logits in a way that Gemma 3 ignores",
-    "ministral3": "Ministral 3 scales its queries by position, which Qwen3 can't",
 }
 
 
@@ -22,8 +24,9 @@ def text_type(raw: Fields, name: str) -> str:
     """The model type of the language model."""
     if not isinstance(raw.get("model_type"), str):
         raise InputError(f"The config of {name} has no model_type.", SUPPORTED)
-    text = raw.get("text_config")
-    return str(text.get("model_type", raw["model_type"]) if isinstance(text, dict) else raw["model_type"])
+    outer, text = raw["model_type"], raw.get("text_config")
+    inner = str(text.get("model_type", outer) if isinstance(text, dict) else outer)
+    return WRAPPERS[outer].text_type if inner == outer and outer in WRAPPERS else inner
 
 
 def refuse_unconvertible(raw: Fields, name: str) -> None:
@@ -33,11 +36,14 @@ def refuse_unconvertible(raw: Fields, name: str) -> None:
         raise InputError(f"{name} ({kind}) already has QK-norm, so there is nothing to do.", remedy)
     if reason := _LEFT_OUT.get(kind) or _LEFT_OUT.get(f"{kind}_text"):
         raise InputError(f"{name} ({raw['model_type']}) can't be converted: {reason}.", SUPPORTED)
-    if "vision_config" in raw or "text_config" in raw:
-        raise InputError(f"{name} is a multimodal wrapper ({raw['model_type']}).", SUPPORTED)
+    if raw["model_type"] not in WRAPPERS and any(key in raw for key in _PARTS):
+        cause = f"{name} is a multimodal wrapper ({raw['model_type']}) whose other inputs the fit can't make."
+        raise InputError(cause, SUPPORTED)
+    if raw["model_type"] in WRAPPERS and kind == "granite":
+        raise InputError(f"{name} can't be converted: its Granite scales pictures, which Qwen3 can't.", SUPPORTED)
     if kind not in SOURCES:
         raise InputError(f"{name} has the unsupported model_type '{kind}'.", SUPPORTED)
-    if raw.get("is_causal") is False:
+    if any(isinstance(part, dict) and part.get("is_causal") is False for part in (raw, raw.get("text_config"))):
         raise InputError(f"{name} sets is_causal to false.", "Pass a model with causal attention.")
 
 

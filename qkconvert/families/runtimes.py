@@ -16,6 +16,10 @@ def runtime_problems(config: dict[str, Any], stores_output_bias: bool) -> dict[s
     if "auto_map" in config:
         add("has no class for this model", *RUNTIMES[1:])
         return problems
+    if config["model_type"] in ("idefics3", "smolvlm"):
+        add("builds a Llama whatever the config says, so it can't serve this model", "vLLM")
+        add(f"is unchecked with this use of {config['architectures'][0]}", *RUNTIMES[2:])
+        return problems
     if config["model_type"] not in ("qwen3", "qwen3_moe") or not config["architectures"][0].endswith("ForCausalLM"):
         add(f"is unchecked with this use of {config['architectures'][0]}", *RUNTIMES[1:])
         return problems

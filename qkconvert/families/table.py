@@ -1,5 +1,7 @@
 """The families, by model type. A new one is an entry here and one in tests/tiny.py."""
 
+import math
+
 from transformers import PreTrainedConfig
 
 from . import targets
@@ -14,6 +16,26 @@ def _llama(config: PreTrainedConfig) -> Fields:
 def _mistral(config: PreTrainedConfig) -> Fields:
     slides = config.sliding_window is not None
     return targets.qwen3(config, layer_types=[SLIDING] * config.num_hidden_layers if slides else ())
+
+
+def _ministral3_stretch(config: PreTrainedConfig) -> float:
+    """Its queries grow with each stretch of the context that it was first trained on."""
+    rope = config.rope_parameters
+    stretches = (config.max_position_embeddings - 1) // rope["original_max_position_embeddings"]
+    return max(1, abs(1 + rope["llama_4_scaling_beta"] * math.log1p(stretches)))
+
+
+def _ministral3(config: PreTrainedConfig) -> Fields:
+    if config.rope_parameters["llama_4_scaling_beta"]:
+        return targets.ours(config, "sliding_window")
+    fields = _mistral(config)
+    unread = {"llama_4_scaling_beta", "max_position_embeddings"}
+    return fields | {"rope_parameters": {k: v for k, v in fields["rope_parameters"].items() if k not in unread}}
+
+
+def _qwen_vl(config: PreTrainedConfig) -> Fields:
+    """Qwen3-VL interleaves the three axes of its RoPE, where these give each a block of channels."""
+    return targets.ours(config, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 
 
 def _qwen2_moe_tensors(config: PreTrainedConfig, name: str) -> dict[str, Derived]:
@@ -69,10 +91,13 @@ SOURCES = {
     "qwen2_moe": Family("Qwen2-MoE", targets.qwen3_next, _qwen2_moe_tensors),
     "mistral": Family("Mistral", _mistral),
     "ministral": Family("Ministral", lambda config: targets.qwen3(config, layer_types=config.layer_types)),
+    "ministral3": Family("Ministral 3", _ministral3),
     "mixtral": Family("Mixtral", targets.qwen3_moe),
     "granite": Family("Granite", _llama, _granite_tensors),
     "phi3": Family("Phi-3", _phi3, _phi3_tensors),
     "smollm3": Family("SmolLM3", targets.exaone_moe, has_rope=lambda config, i: bool(config.no_rope_layers[i])),
+    "qwen2_vl_text": Family("Qwen2-VL", _qwen_vl),
+    "qwen2_5_vl_text": Family("Qwen2.5-VL", _qwen_vl),
 }
 TARGETS = {
     "qwen3": Family("Qwen3"),
@@ -83,4 +108,7 @@ TARGETS = {
     "exaone_moe": Family("EXAONE-MoE", has_rope=lambda config, layer: config.layer_types[layer] == SLIDING),
     "qknorm": Family("Qwen3 with another style of norm"),
     "qknorm_moe": Family("Qwen3-MoE with another style of norm"),
+    "qknorm_ministral3": Family("Ministral 3 with QK-norm", query_stretch=_ministral3_stretch),
+    "qknorm_qwen2_vl_text": Family("Qwen2-VL with QK-norm"),
+    "qknorm_qwen2_5_vl_text": Family("Qwen2.5-VL with QK-norm"),
 }

@@ -1,4 +1,4 @@
-"""The configs of the stock classes with QK-norm. Every size is spelt out, because each has its own defaults."""
+"""The configs of the classes with QK-norm. Every size is spelt out, because each has its own defaults."""
 
 import copy
 from collections.abc import Sequence
@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig
 
 from .family import Fields, NoTargetError, head_size
+from .wrappers import OURS
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _SAME_IN_ALL = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "hidden_act", "max_position_embeddings", "initializer_range", "rms_norm_eps"),
-    *("use_cache", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
 )
 _ROUTING = ("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
 
@@ -22,6 +23,7 @@ def decoder(config: PreTrainedConfig, model_type: str, *same: str) -> Fields:
     return {
         "model_type": model_type,
         **{key: getattr(config, key) for key in (*_SAME_IN_ALL, *same)},
+        "tie_word_embeddings": getattr(config, "tie_word_embeddings", False),  # a wrapper may keep this outside
         "head_dim": head_size(config),
         "attention_dropout": config.attention_dropout or 0.0,
         "rope_parameters": copy.deepcopy(rope),
@@ -80,6 +82,11 @@ def exaone_moe(config: PreTrainedConfig) -> Fields:
         "mlp_layer_types": ["dense"] * depth,
         "first_k_dense_replace": depth,
     }
+
+
+def ours(config: PreTrainedConfig, *same: str) -> Fields:
+    """The source's own class, with the norms added by our modeling file."""
+    return decoder(config, OURS + type(config).model_type, *same)
 
 
 def _window(config: PreTrainedConfig, slides: bool) -> Fields:

@@ -6,6 +6,8 @@ from .. import modeling
 from .architecture import Architecture
 from .family import Fields, NoTargetError
 from .targets import FULL, SLIDING
+from .tasks import LANGUAGE_MODEL, Task
+from .wrappers import OURS
 
 # Keys that the translation replaces, that describe the old files, or that nothing reads any more.
 _SUPERSEDED = {
@@ -23,26 +25,60 @@ def translate(source: Architecture) -> Fields:
 
 
 def foreign_keys(source: Architecture, raw: Fields) -> Fields:
-    """What neither the translation nor the source's class knows, and a server or a trainer may read."""
-    known = _SUPERSEDED | translate(source).keys() | type(source.text).__annotations__.keys() | {*_LABELS}
-    return {key: value for key, value in raw.items() if key not in known and not key.startswith("_")}
+    """What neither the translation nor the source's class knows, and a server or a trainer may read.
+
+    A wrapper stays the class that it was, so its keys mean what they did.
+    """
+    return {} if source.is_wrapper else _untranslated(source, raw)
 
 
 def converted_fields(source: Architecture, raw: Fields, style: str) -> Fields:
     """`raw` is the source's config as it is stored."""
     if source.is_target:
         return raw
-    fields = translate(source) | foreign_keys(source, raw) | {key: raw[key] for key in _LABELS if key in raw}
+    if source.is_wrapper:
+        return _with_classes(_wrapper_fields(source, raw, style), source.task)
+    labels = {key: raw[key] for key in _LABELS if key in raw}
+    return _with_classes(_text_fields(source, raw, style) | labels, source.task)
+
+
+def _untranslated(source: Architecture, raw: Fields) -> Fields:
+    known = _SUPERSEDED | translate(source).keys() | type(source.text).__annotations__.keys() | {*_LABELS}
+    return {key: value for key, value in raw.items() if key not in known and not key.startswith("_")}
+
+
+def _text_fields(source: Architecture, raw: Fields, style: str) -> Fields:
+    fields = translate(source) | _untranslated(source, raw)
     if style == "qwen3":
-        fields = _rope_for_transformers_4(fields)
-    elif fields["model_type"] in ("qwen3", "qwen3_moe"):
-        fields |= modeling.config_fields(style, has_experts="num_experts" in fields)
-    else:
+        return (
+            fields if fields["model_type"].startswith(OURS) else _window_stated_once(_rope_for_transformers_4(fields))
+        )
+    if source.is_wrapper or fields["model_type"] not in ("qwen3", "qwen3_moe"):
         raise NoTargetError(f"the style {style} is built on Qwen3, which can't express it. Leave out --style")
-    classes, config_class = source.task.classes(), CONFIG_MAPPING[fields["model_type"]]
-    if config_class not in classes:
-        raise NoTargetError(f"its one exact target, {fields['model_type']}, has no {source.task.auto_class}")
-    return _window_stated_once(fields) | {"architectures": [classes[config_class].__name__]}
+    return _window_stated_once(fields | modeling.config_fields(style, has_experts="num_experts" in fields))
+
+
+def _wrapper_fields(source: Architecture, raw: Fields, style: str) -> Fields:
+    """The same wrapper around the converted language model. If that is a class of ours, so is the wrapper."""
+    tied = {"tie_word_embeddings": source.config.tie_word_embeddings}  # only the outer one counts
+    text = _text_fields(source, raw.get("text_config") or {}, style) | tied
+    kind = source.config.model_type
+    if not text["model_type"].startswith(OURS):
+        text = _with_classes(text, LANGUAGE_MODEL)  # which vLLM builds it by
+    elif (kind := OURS + kind) not in modeling.AUTO_MAPS:
+        raise NoTargetError(f"no class with QK-norm has {source.family.title} inside {source.config.model_type}")
+    outer = {key: value for key, value in raw.items() if key != "auto_map" and not key.startswith("_")}
+    if kind.startswith(OURS):  # Qwen's configs have the language model's keys out here, alone or as copies
+        outer = _untranslated(source, outer)
+    return outer | tied | {"model_type": kind, "text_config": text}
+
+
+def _with_classes(fields: Fields, task: Task) -> Fields:
+    kind, classes = fields["model_type"], task.classes()
+    if CONFIG_MAPPING[kind] not in classes:
+        raise NoTargetError(f"its one exact target, {kind}, has no {task.auto_class}")
+    code = {"auto_map": dict(modeling.AUTO_MAPS[kind])} if kind in modeling.AUTO_MAPS else {}
+    return fields | code | {"architectures": [classes[CONFIG_MAPPING[kind]].__name__]}
 
 
 def _rope_for_transformers_4(fields: Fields) -> Fields:

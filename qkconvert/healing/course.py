@@ -12,7 +12,8 @@ from ..checkpoint.folder import Checkpoint, Name
 from ..errors import InputError
 from ..files import replacing
 from ..options import Recipe, TextOptions
-from ..text.selection import Corpus, Selector
+from ..pictures.selection import selector_for
+from ..text.selection import Corpus
 from ..text.windows import Window, count_tokens
 from .lessons import TOKENS_PER_PASS
 from .student import training_dtype
@@ -49,7 +50,7 @@ class Course:
         rate = recipe.learning_rate or min(_MAX_RATE, _RATE_TIMES_WIDTH / config.hidden_size)
         length = min(recipe.seq_len, config.max_position_embeddings)
         recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
-        selector = Selector(source.tokenizer, architecture, TextOptions(data=data, seq_len=length))
+        selector = selector_for(source, TextOptions(data=data, seq_len=length))
         corpus = selector.for_healing(recipe.tokens, recipe.seed)
         asked = {"recipe": name and Path(name).name, "data": data, "tokens": tokens}
         generated = 0 if data else round(recipe.generated_share * len(corpus.windows))

@@ -38,7 +38,7 @@ class Healer:
             inherited_course(self.course, stage) if is_inherited else self.course.as_saved(stage.state)
         )
         trunk = load_trunk(self.student, course.recipe, device)
-        teacher = Teacher(self.teacher, self.student, device)
+        teacher = Teacher(self.teacher, self.student, device, course.corpus.pictures)
         trainer = Trainer(accelerator, trunk, Head(self.student, device), teacher, course.recipe, stage.state)
         if is_inherited:
             check_inherited(trainer, teacher, course, stage)

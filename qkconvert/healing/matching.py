@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from .teacher import Teacher
 
+_WINDOWS_PER_PICTURE = 3
+
 
 class AttentionMatching:
     """Build this before the trunk is sharded: it gives each layer the source's q_proj and k_proj, frozen."""
@@ -27,6 +29,8 @@ class AttentionMatching:
             for norm in (layer.input_layernorm, layer.post_attention_layernorm):
                 norm.register_forward_pre_hook(lambda _, args: (args[0].detach(),) if self._is_on else None)
         trunk.norm.register_forward_hook(lambda _, args, output: args[0] if self._is_on else None)
+        if pictures := teacher.embedded_pictures():
+            trunk.get_input_embeddings().register_forward_hook(partial(self._show_pictures, pictures))
 
     @contextmanager
     def on(self) -> Iterator[None]:
@@ -41,6 +45,17 @@ class AttentionMatching:
         """The sum of the layers' relative errors, given the trunk's output."""
         carrier = output.float().mean()
         return torch.stack(list(self._errors.values())).sum() + (carrier - carrier.detach())
+
+    def _show_pictures(self, pictures: list[Tensor], _: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+        """Some windows open with a picture. Their ids say which, so a resumed run and every process choose alike."""
+        if not self._is_on:
+            return embedded
+        embedded = embedded.clone()
+        for row, draw in enumerate((args[0].sum(1) % (_WINDOWS_PER_PICTURE * len(pictures))).tolist()):
+            if draw < len(pictures):
+                opening = pictures[draw][: embedded.shape[1] * 3 // 4]
+                embedded[row, : len(opening)] = opening
+        return embedded
 
     def _match(self, source: nn.Module, attention: Any, args: Any, kwargs: Any, output: Any) -> Any:
         if not self._is_on:

@@ -18,7 +18,10 @@ from .student import training_dtype
 
 
 class Teacher:
-    def __init__(self, source: Checkpoint, student: Checkpoint, device: torch.device) -> None:
+    def __init__(
+        self, source: Checkpoint, student: Checkpoint, device: torch.device, pictures: Sequence[Window] = ()
+    ) -> None:
+        self._pictures = pictures
         self._source, self._student = (Model(c.architecture, c.tensors, device) for c in (source, student))
         self._translated, self._cooling = Translated(source.tensors, source.architecture), recorded_cooling(student)
         self.gain_offset, self.is_cooled = student.architecture.family.gain_offset, self._cooling is not None
@@ -34,6 +37,12 @@ class Teacher:
 
         walk.run(visit)
         return map(self._student.last_norm, stream.states())
+
+    @torch.no_grad()
+    def embedded_pictures(self) -> list[Tensor]:
+        """What the first layer is given, up to the end of each picture: [tokens, hidden]."""
+        entered = self._source.enter([[window] for window in self._pictures]) if self._pictures else ()
+        return [hidden[0, : w.text_start].cpu() for w, (hidden, _) in zip(self._pictures, entered, strict=True)]
 
     def projection(self, layer: int, part: str) -> Tensor:
         """Such as "q_proj.weight"."""

@@ -1,7 +1,8 @@
 """What a user should know about a source that converts all the same."""
 
 from ..checkpoint.folder import Checkpoint
-from ..families.translation import foreign_keys
+from ..families.translation import foreign_keys, translate
+from ..families.wrappers import OURS
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")
@@ -16,6 +17,11 @@ def source_warnings(source: Checkpoint) -> list[str]:
     if source.raw_config.get("auto_map") and not architecture.is_target:
         family = architecture.family.title
         warnings.append(f"The source's own code (auto_map) was not run: it is converted as a stock {family}.")
+    if not architecture.is_target and translate(architecture)["model_type"].startswith(OURS):
+        warnings.append(
+            f"No stock class with QK-norm is exact for {architecture.family.title}, so the output has its own modeling "
+            "file. Load it with trust_remote_code=True, or after `import qkconvert.modeling`."
+        )
     if (ids := max(source.tokenizer.get_vocab().values()) + 1) > (rows := architecture.text.vocab_size):
         warnings.append(
             f"With its added tokens the tokenizer has {ids:,} ids, but the embedding has only {rows:,} rows."

@@ -9,6 +9,7 @@ from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location
 from ..checkpoint.tensors import Tensors
 from ..families.family import Fields
+from ..families.wrappers import PROCESSOR_FILES
 from ..files import write_json
 from ..results.record import Report, write_record
 from .card import write_card
@@ -56,6 +57,9 @@ def _companions(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
     for file in _companions_in(origin.given) if origin.adapter else ():
         is_second_licence = file in copies and re.fullmatch(_LICENCES, file, re.IGNORECASE)
         copies[f"{file}.adapter" if is_second_licence else file] = origin.given, file
+    if origin.architecture.is_wrapper and not copies.keys() & PROCESSOR_FILES:  # they are lent with the tokenizer
+        lender = origin.tokenizer_location
+        copies |= {file: (lender, file) for file in PROCESSOR_FILES if file in lender.sizes}
     return copies
 
 

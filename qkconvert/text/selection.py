@@ -35,9 +35,10 @@ class Corpus:
     held_out: list[Window] = field(default_factory=list)
     rows: int | None = None
     warnings: list[str] = field(default_factory=list)
+    pictures: list[Window] = field(default_factory=list)  # for healing, whose other windows are all of one length
 
     def used(self) -> TextUsed:
-        tokens, hashed = count_tokens(self.windows), digest(self.windows + self.held_out)
+        tokens, hashed = count_tokens(self.windows), digest(self.windows + self.held_out + self.pictures)
         return TextUsed(tokens=tokens, windows=len(self.windows), rows=self.rows, digest=hashed)
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ class Window:
     ids: Tensor  # [tokens]
     kind: str
     answers: tuple[int, ...] = ()  # in a recall probe, the positions of the tokens to be recalled
+    pictures: Mapping[str, Tensor] = field(default_factory=dict)  # the model's arguments for them, such as pixel_values
+    text_start: int = 0  # the first position after the pictures
 
     @property
     def origin(self) -> str:
@@ -112,4 +114,8 @@ def count_tokens(windows: Iterable[Window]) -> int:
 
 
 def digest(windows: Sequence[Window]) -> str:
-    return hashlib.sha256(torch.cat([window.ids for window in windows]).numpy().data).hexdigest()[:16]
+    hashed = hashlib.sha256()
+    for window in windows:
+        for tensor in (window.ids, *window.pictures.values()):
+            hashed.update(tensor.contiguous().numpy().data)
+    return hashed.hexdigest()[:16]

@@ -27,13 +27,14 @@ from ..output.job import Job
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
 from ..output.staging import Stage, staged
 from ..output.tokenizer import copy_tokenizer
-from ..output.writer import fetch_companions, write_the_rest, write_weights
 from ..output.warnings import source_warnings
+from ..output.writer import fetch_companions, write_the_rest, write_weights
+from ..pictures.selection import selector_for
 from ..progress import say, warn
 from ..results.plan import Plan
 from ..results.record import Report, write_record
 from ..resume.run import SavedRun
-from ..text.selection import Corpus, Selector
+from ..text.selection import Corpus
 from .advice import rescue_command, with_warnings
 
 _UNSEEN = "The weights are pickled, so their names, shapes and dtype can't be checked until they are downloaded."
@@ -78,7 +79,7 @@ def convert(
     with plain_torch(device):
         checkpoint = open_checkpoint(source, "source" if max_logit is None else "either", **opening)
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
-        corpus = Selector(checkpoint.tokenizer, checkpoint.architecture, options).for_fit()
+        corpus = selector_for(checkpoint, options).for_fit()
         course = Course.plan(checkpoint, healing, recipe, options.data) if healing else None
         rescue = rescue_command(str(source), str(out), options.model_dump(exclude_defaults=True) | opening)
         work = _Work(checkpoint, options, corpus, device, course, rescue, str(out))

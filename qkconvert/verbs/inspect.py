@@ -18,8 +18,8 @@ from ..files import read_json, replacing, scratch_folder
 from ..options import FitOptions
 from ..output.destination import check_page
 from ..output.page import MARKER, render_page
+from ..pictures.selection import selector_for
 from ..results.inspection import Inspection, LayerInspection, Moment
-from ..text.selection import Selector
 from ..text.windows import count_tokens
 
 
@@ -46,7 +46,7 @@ def inspect(
         inputs = [folder for checkpoint in run for folder in checkpoint.folders]
         page = None if out is None else check_page(out, MARKER, *inputs, options.data, overwrite=overwrite)
         latest, architecture = run[-1], run[-1].architecture
-        selector = Selector(latest.tokenizer, architecture, options)
+        selector = selector_for(latest, options)
         windows = [window for window in selector.for_evaluation() if not window.answers]
 
         with scratch_folder() as scratch:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..checkpoint.config import without_target
+from ..checkpoint.location import Location, locate
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.refusals import UNQUANTISED, refuse_unconvertible, text_type
@@ -52,6 +53,20 @@ def check_patchable(model: Any, may_have_norms: bool) -> Architecture:
     return architecture
 
 
+def split_processor(given: Any) -> tuple[Any, Any]:
+    """The processor, if that is what was given, and the tokenizer."""
+    return (given, getattr(given, "tokenizer", given)) if hasattr(given, "image_processor") else (None, given)
+
+
+def origins(*loaded: Any) -> list[Location]:
+    """Where these were loaded from, as far as it is still there."""
+    found = []
+    for name in dict.fromkeys(filter(None, (each.name_or_path for each in loaded))):
+        with suppress(InputError):
+            found.append(locate(name))
+    return found
+
+
 def _modules(model: Any) -> Iterator[nn.Module]:
     return model.modules() if isinstance(model, nn.Module) else iter(())
 
@@ -65,7 +80,6 @@ def _is_offloaded(module: nn.Module) -> bool:
 def install(model: PreTrainedModel, target: Architecture, tensors: Mapping[str, Tensor]) -> None:
     """`tensors` are those that change. Modules and parameters that the target has too keep their identity."""
     twin = target.skeleton
-    twin.config._attn_implementation = model.config._attn_implementation
     twin.config._experts_implementation = model.config._experts_implementation
     twin.config.dtype = model.config.dtype
     changed = {name: parameter for name, parameter in model.named_parameters() if name in tensors}
@@ -111,6 +125,7 @@ def _all_or_nothing(model: nn.Module, changed: dict[str, nn.Parameter]) -> Itera
 def _become(module: Any, twin: nn.Module) -> None:
     """Take the twin's class and children, and the attributes that this class expects."""
     if "config" in vars(twin):
+        twin.config._attn_implementation_internal = module.config._attn_implementation  # a tower may have its own
         module.config = twin.config
     if type(module) is not type(twin):
         _take_class(module, twin)

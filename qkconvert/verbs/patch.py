@@ -1,6 +1,6 @@
 """Give a loaded model QK-norm, in place."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -16,17 +16,17 @@ from ..errors import InputError
 from ..families.translation import converted_fields
 from ..files import scratch_folder
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
+from ..pictures.selection import select
 from ..progress import warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer
-from ..text.selection import Selector
 from .advice import with_warnings
-from .live import check_patchable, install
+from .live import check_patchable, install, origins, split_processor
 
 
 def patch(
     model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: Any,
     *,
     style: Style = "qwen3",
     init: Init = "ballast",
@@ -43,10 +43,12 @@ def patch(
 
     The arguments are those of `convert`; `device` defaults to the model's. The model is changed only at the very end,
     and is as it was if this raises. So is `optimizer`, which otherwise goes on working, with the new gains in it.
+    For a vision-language model, pass its processor as the `tokenizer`.
     """
     text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
     options = FitOptions.checked(style=style, init=init, headroom=headroom, max_logit=max_logit, **text)
     architecture = check_patchable(model, may_have_norms=max_logit is not None)
+    processor, tokenizer = split_processor(tokenizer)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise InputError(f"patch needs a tokenizer, not {type(tokenizer).__name__}.", "Load it with AutoTokenizer.")
     check_vocabulary(tokenizer, architecture.text)
@@ -56,7 +58,7 @@ def patch(
     with plain_torch(device), scratch_folder() as scratch:
         with without_target("The model"):
             fields = converted_fields(architecture, architecture.config.to_diff_dict(), style)
-        corpus = Selector(tokenizer, architecture, options).for_fit()
+        corpus = select(tokenizer, architecture, options, lambda: origins(model, tokenizer), processor).for_fit()
         for warning in corpus.warnings:
             warn(warning)
 

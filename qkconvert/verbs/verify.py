@@ -15,8 +15,9 @@ from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
 from ..files import scratch_folder
 from ..options import TextOptions
+from ..pictures.selection import selector_for
 from ..results.verification import Verification, WorstToken
-from ..text.selection import WINDOW, Selector
+from ..text.selection import WINDOW
 from ..text.windows import Window
 from .pairs import open_source_of
 
@@ -49,7 +50,7 @@ def verify(
         model = open_checkpoint(converted, "converted", trust_remote_code=trust_remote_code)
         original = open_source_of(model, model.record(), source, **opening)
         settings = changed_settings(original, model)
-        windows = Selector(original.tokenizer, original.architecture, options).for_evaluation()
+        windows = selector_for(original, options).for_evaluation()
         for checkpoint in (original, model):
             checkpoint.fetch()
 

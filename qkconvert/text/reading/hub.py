@@ -1,7 +1,7 @@
 """Stream a dataset from the Hugging Face Hub, or from the folder that `save_to_disk` wrote."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...errors import InputError, first_line
 from .rows import Record, columns_to_read
@@ -9,7 +9,7 @@ from .rows import Record, columns_to_read
 _LOG_IN = "run `hf auth login` or set HF_TOKEN."
 
 
-def dataset_records(data: str, saved: bool = False) -> Iterator[Record]:
+def dataset_records(data: str, saved: bool = False, columns: Callable = columns_to_read) -> Iterator[Record]:
     import datasets
 
     name, _, config = data.partition(":")
@@ -17,7 +17,7 @@ def dataset_records(data: str, saved: bool = False) -> Iterator[Record]:
         found = datasets.load_from_disk(data) if saved else datasets.load_dataset(name, config or None, streaming=True)
         split = found.get("train", next(iter(found.values()))) if isinstance(found, dict) else found
         if split.column_names:  # leave images and audio undecoded
-            split = split.select_columns(columns_to_read(split.column_names, name)).with_format(None)
+            split = split.select_columns(columns(split.column_names, name)).with_format(None)
         yield from ((f"{data}, row {number}", record) for number, record in enumerate(split, 1))
     except Exception as error:  # the libraries below `datasets` share no base class
         raise error if isinstance(error, InputError) else InputError(_explain(error, name)) from error

@@ -1,0 +1,1 @@
+"""Pictures for the fit and the self-check of a vision-language model."""
