@@ -11,7 +11,7 @@ import torch
 from training import read_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-WINDOWS, LENGTH, DOCUMENT_TOKENS = 4, 512, (20, 160)
+WINDOWS, LENGTH, DOCUMENT_TOKENS = 8, 512, (20, 160)
 
 
 def windows_of(tokenizer, texts, separator):
@@ -32,9 +32,8 @@ def main(rows, source, *converted):
         for ids in windows_of(tokenizer, texts, separator):
             wanted = original(ids).logits.log_softmax(-1)
             for row, model in enumerate(models):
-                kl[row, column] += (wanted.exp() * (wanted - model(ids).logits.log_softmax(-1))).sum(
-                    -1
-                ).mean() / WINDOWS
+                given = model(ids).logits.log_softmax(-1)
+                kl[row, column] += (wanted.exp() * (wanted - given)).sum(-1).mean() / WINDOWS
     for name, (joined, packed) in zip(converted, kl, strict=True):
         print(f"{name}: newlines {joined:.4f}, packed {packed:.4f}, ratio {packed / joined:.2f}")
 

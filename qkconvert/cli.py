@@ -75,7 +75,7 @@ def convert(
     ] = None,
     data: Data = None,
     tokens: Annotated[
-        int | None, Option(metavar="N", help="Calibration tokens.  [default: 20 per hidden unit]")
+        int | None, Option(metavar="N", help="Calibration tokens.  [default: 10 per hidden unit]")
     ] = None,
     seq_len: SeqLen = None,
     heal: Annotated[bool, Option("--heal", help="Heal the result with LoRA. --recipe implies this.")] = False,

@@ -106,11 +106,16 @@ def test_too_little_text_says_how_much_is_needed(tmp_path):
         corpus(data=jsonl(tmp_path, [{"text": "ten tokens"}]))
 
 
-def test_a_wide_model_gets_twenty_tokens_a_unit_with_long_windows_and_no_repeats():
+def test_a_wide_model_gets_ten_tokens_a_unit_with_long_windows_and_no_repeats():
     made = corpus(config=tiny.config(hidden_size=8192, max_position_embeddings=8192))
     lengths = [len(window.ids) for window in made.windows]
-    assert (sum(lengths), lengths.count(4096)) == (20 * 8192, 10)
+    assert (sum(lengths), lengths.count(4096)) == (10 * 8192, 5)
     assert len({tuple(window.ids.tolist()) for window in made.windows}) == len(lengths)
+
+
+def test_a_short_fit_meets_most_documents_of_other_languages():
+    fitted = "".join(tiny.tokenizer().decode(window.ids) for window in corpus(tokens=24_000).windows)
+    assert sum(row[-20:] in fitted for row in documents("scripts", held_out=False)) >= 15
 
 
 def test_held_out_text_never_enters_the_fit():
@@ -127,7 +132,7 @@ def test_the_recall_probe_marks_answers_that_came_earlier():
 
 
 @pytest.mark.parametrize(
-    ("family", "window", "longest"), [("mistral", 4096, 4608), ("mistral", 32768, 512), ("qwen2", 4096, 512)]
+    ("family", "window", "longest"), [("mistral", 4096, 4608), ("mistral", 32768, 384), ("qwen2", 4096, 384)]
 )
 def test_the_fit_and_the_check_reach_past_a_live_sliding_window(family, window, longest):
     made = corpus(config=tiny.config(family, sliding_window=window, max_position_embeddings=32768), tokens=20_000)

@@ -10,9 +10,9 @@ import pytest
 import tiny
 
 import qkconvert
+from qkconvert.engine.kept import Kept
 from qkconvert.files import SCRATCH_PREFIX, replacing
 from qkconvert.output.destination import check_free, check_out, seal
-from qkconvert.output.writer import ModelWriter
 
 STORED = Path(__file__).parent / "stored" / "v1"
 
@@ -142,8 +142,8 @@ def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_work(
 ):
     if earlier:
         shutil.copytree(converted_of(init="rms"), out)
-    write = ModelWriter.write_layer
-    monkeypatch.setattr(ModelWriter, "write_layer", lambda *arguments: (put(out / "notes.txt"), write(*arguments)))
+    write = Kept.add
+    monkeypatch.setattr(Kept, "add", lambda *arguments: (put(out / "notes.txt"), write(*arguments)))
     with pytest.raises(qkconvert.InputError, match="Move"):
         tiny.convert(source_of(), out, overwrite=earlier)
     (out / "notes.txt").unlink()

@@ -5,7 +5,8 @@ import torch
 from transformers.models.llama.modeling_llama import rotate_half
 
 from qkconvert.fit import ballast
-from qkconvert.fit.channel import ANGLES, Context, measure_costs
+from qkconvert.fit.channel import ANGLES, measure_costs
+from qkconvert.fit.context import Context
 from qkconvert.fit.heads import Heads, project
 
 T, D, H, K, DIM = 24, 10, 4, 2, 8
@@ -38,7 +39,8 @@ def test_turning_and_balancing_leave_the_logits_alone(layer):
 def test_the_cost_of_a_direction_is_the_variance_of_the_change_in_logits(layer, pair, angle):
     heads, x = layer
     v, o = torch.randn(K, DIM, D), torch.randn(H, DIM, D)
-    costs = measure_costs(heads, Context(v, o, ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.3), [x])
+    context = Context(v, o, ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.3)
+    costs = measure_costs(context, [context.glimpse(heads, x)])
     before = logits(heads, x)
     heads.turn(0, pair, ANGLES[angle])
     heads.q_HdD[: H // K, pair] = heads.k_KdD[0, pair] = 0
@@ -55,10 +57,12 @@ def test_the_ballast_rows_solve_the_weighted_regression(layer, monkeypatch):
     monkeypatch.setattr(ballast, "_GRAM_BLOCK", 4)
     monkeypatch.setattr(ballast, "_RIDGES", [0])
     sides = ballast.Side(heads.q_HdD, [2], 0), ballast.Side(heads.k_KdD, [2], 0.25)
-    _, keys = ballast.fit_rows(sides, lambda: x.chunk(2), shared=True, has_bias=False, eps=0)
+    weights = torch.rand(T, 1) + 0.5
+    inputs = list(zip(x.chunk(2), weights[:, 0].chunk(2), strict=True))
+    _, keys = ballast.fit_rows(sides, lambda: inputs, shared=True, has_bias=False, eps=0)
 
     squares = project(x, heads.k_KdD).square().sum(-1)
-    target, weights = (2 * squares.mean(0).max() - squares).clamp_min(0).sqrt(), torch.ones(T, 1)
+    target = (2 * squares.mean(0).max() - squares).clamp_min(0).sqrt()
     weights[:: T // 2] = T / 2 / 4
     expected = torch.linalg.lstsq(x * weights.sqrt(), target * weights.sqrt()).solution
     torch.testing.assert_close(keys.rows_VD.T, expected, atol=1e-3, rtol=0)
@@ -68,7 +72,7 @@ def test_the_first_query_does_not_lengthen_the_ballast_rows(layer):
     heads, x = layer
     x[:, 0], x[0] = 0, torch.eye(D)[0] / 2  # a sink: short, and in a direction that no other token uses
     sides = ballast.Side(heads.q_HdD, [2], 0), ballast.Side(heads.k_KdD, [2], 0.25)
-    queries, keys = ballast.fit_rows(sides, lambda: [x], shared=True, has_bias=False, eps=0)
+    queries, keys = ballast.fit_rows(sides, lambda: [(x, torch.ones(len(x)))], shared=True, has_bias=False, eps=0)
     assert not queries.rows_VD[:, 0].any()
     assert (keys.rows_VD[:, 0] > 1).all()
 
@@ -82,6 +86,6 @@ def test_headroom_is_spent_only_where_it_evens_out_the_lengths(layer, steady_inp
 
     def gain(headrooms):
         sides = ballast.Side(heads.q_HdD, headrooms, 0), ballast.Side(heads.k_KdD, headrooms, 0)
-        return ballast.fit_rows(sides, lambda: [x], shared=True, has_bias=False, eps=0)[0].gain_V
+        return ballast.fit_rows(sides, lambda: [(x, torch.ones(len(x)))], shared=True, has_bias=False, eps=0)[0].gain_V
 
     torch.testing.assert_close(gain([1.5, 4]), gain([expected]), atol=0, rtol=0.01)

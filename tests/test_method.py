@@ -4,10 +4,13 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import rotate_half
 
+from qkconvert.engine.fitting import token_weights
 from qkconvert.fit import layer
-from qkconvert.fit.channel import ANGLES, Context
+from qkconvert.fit.channel import ANGLES
+from qkconvert.fit.context import Context
 from qkconvert.fit.cooling import cooling_factors, measure_reach
 from qkconvert.fit.heads import Heads, project
+from qkconvert.text.windows import Window
 
 T, D, H, K, DIM, P = 64, 24, 4, 2, 16, 8
 ANGLE = torch.arange(T)[:, None] * 0.2 ** torch.arange(P)
@@ -21,7 +24,7 @@ class Case:
         torch.manual_seed(0)
         self.q, self.k, self.has_bias = torch.randn(H, DIM, D) / 4, torch.randn(K, DIM, D) / 4, has_bias
         self.q[..., :2] = self.k[..., :2] = 0
-        self.x = torch.randn(30, T, D)
+        self.x, self.weights = torch.randn(30, T, D), torch.ones(30, T)
         self.x[..., 0], self.x[..., 1], self.x[..., -1] = 3, 0, 1
         self.context = Context(torch.randn(K, DIM, D), torch.randn(H, DIM, D), ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.25)
 
@@ -29,7 +32,7 @@ class Case:
         return Heads(self.q.clone(), self.k.clone(), self.has_bias)
 
     def fit(self, heads=None, style="qwen3"):
-        inputs, settings = lambda: self.x, {"style": style, "headroom": 2, "eps": 0}
+        inputs, settings = lambda: zip(self.x, self.weights, strict=True), {"style": style, "headroom": 2, "eps": 0}
         self.fitted = layer.fit_ballast(heads or self.heads(), self.context, inputs, list(self.x[:8]), **settings)
         return self
 
@@ -76,6 +79,25 @@ def test_a_direction_that_no_head_uses_is_found_and_turned_into_the_channel():
     case = Case().leave_free(5, ANGLES[[7, 23]]).fit()
     assert case.fitted.channels == ([5] * H, [5] * K)
     assert error(logits(case.kept("q"), case.kept("k")), case.source_logits()) < 1e-5
+
+
+def test_what_the_channel_said_is_folded_into_the_others():
+    case = Case()
+    for w in (case.q, case.k):  # RoPE hardly turns the last two pairs, and one is a small copy of the other
+        w[:, P - 1 :: P] = 0.3 * w[:, P - 2 :: P]
+    case.fit()
+    assert case.fitted.channels[1] == [P - 1] * K
+    without = [project(case.x[0], w).index_fill(-1, torch.tensor(P - 1), 0) for w in (case.q, case.k)]
+    left, lost = (error(logits(*z), case.source_logits()) for z in ((case.kept("q"), case.kept("k")), without))
+    assert left < 0.2 * lost
+
+
+def test_a_mark_within_a_window_keeps_its_short_key():
+    case, ids = Case(), torch.zeros(T, dtype=torch.long)
+    case.x[0, 40] *= 0.05
+    case.x[0, 40, 1], ids[40] = 4, 7
+    case.weights[0] = token_weights(Window(ids, "packed"), marks=torch.tensor([7]))
+    assert (case.fit().normed("k")[40].norm() / case.kept("k")[40].norm()).item() == pytest.approx(1, abs=0.3)
 
 
 def test_with_its_ballast_and_gains_the_norm_changes_little():

@@ -133,7 +133,10 @@ def test_rows_that_name_pictures(idefics, album, form):
 
 
 def test_rows_that_hold_pictures(idefics, tmp_path):
-    rows = {"image": [{"bytes": png(colour), "path": None} for colour in COLOURS], "text": [tiny.TEXTS[0] * 9] * 6}
+    rows = {
+        "image": [{"bytes": png(colour), "path": None} for colour in COLOURS],
+        "text": [f"{row}. {tiny.TEXTS[0] * 9}" for row in range(6)],
+    }
     dataset = datasets.Dataset.from_dict(rows).cast_column("image", datasets.Image())
     dataset.to_parquet(tmp_path / "rows.parquet")
     dataset.save_to_disk(tmp_path / "saved")

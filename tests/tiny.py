@@ -116,6 +116,8 @@ def load(folder, auto=AutoModelForCausalLM, **options):
     loaded, info = auto.from_pretrained(folder, output_loading_info=True, **options)
     assert not info["unexpected_keys"]
     assert not [key for key in info["missing_keys"] if not key.endswith("o_proj.bias")]
+    for parameter in loaded.parameters():  # some CPUs round otherwise where a file leaves a matrix unaligned
+        parameter.data = parameter.data.clone()
     return loaded
 
 

@@ -104,6 +104,8 @@ def _check_geometry(architecture: Architecture) -> None:
         raise ValueError("head_dim must be even and at least 4")
     if not 0 <= config.rms_norm_eps < 1:
         raise ValueError("rms_norm_eps must be a small positive number")
+    if not config.initializer_range >= 0:
+        raise ValueError("initializer_range must be a positive number")
     if config.max_position_embeddings < 16:
         raise ValueError("max_position_embeddings must be at least 16")
     fields = translate(architecture)

@@ -55,7 +55,7 @@ class Settings(BaseModel):
         return alpha / self.rank(module) ** (0.5 if self.use_rslora else 1)
 
     def saves_whole(self, name: str) -> bool:
-        return any(f"{module}." in name for module in self.modules_to_save)
+        return any(f".{module}." in f".{name}" for module in self.modules_to_save)
 
 
 def _first_match(patterns: dict[re.Pattern[str], Any], module: str, default: Any) -> Any:

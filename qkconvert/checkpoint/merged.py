@@ -118,7 +118,7 @@ def _check_adapter(
     for name in entries.keys() & expected.keys():
         if adapter.settings.saves_whole(name) and name not in found:
             raise InputError(f"{title} lacks {name}, which its modules_to_save lists.", RESTORE)
-    for name in {architecture.embedding, architecture.head} & entries.keys():
+    for name in {architecture.embedding, architecture.head or ""} & entries.keys():
         if entries[name].shape != expected[name] and any(parts.whole for parts in found.values()):
             cause = f"{title} has a vocabulary of {expected[name][0]:,} tokens, but no {name} of that size."
             raise InputError(cause, "Save it again from the trained model, with save_embedding_layers=True.")

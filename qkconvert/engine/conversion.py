@@ -18,7 +18,7 @@ from ..options import FitOptions
 from ..results.record import MEASURES, Ballast, LayerCooling, Report, Source
 from ..text.selection import Corpus
 from .capping import cool_heads, lower_gains
-from .fitting import LayerFit
+from .fitting import LayerFit, token_weights
 from .kept import Kept
 from .model import Layer, Model
 from .selfcheck import LayerCheck, SelfCheck
@@ -63,6 +63,8 @@ class Conversion:
         self._cap = self._choose_cap(scratch)
         self._walk, self._kept = Walk("Converting layers", source, scratch), Kept(scratch, target)
         self._calibration = self._walk.stream("calibration", corpus.windows)
+        marks = torch.tensor(corpus.marks, dtype=torch.long)
+        self._weights = [token_weights(window, marks).to(source.device) for window in corpus.windows]
         self._check = SelfCheck(self._walk, corpus.held_out, self._target, cools=self._cap is not None)
 
     def run(self, origin: Source) -> Converted:
@@ -99,10 +101,8 @@ class Conversion:
         return _Note(**dict(check), removed_offsets=fitted.removed_offsets)
 
     def _fit(self, layer: Layer) -> tuple[Fitted, LayerCooling]:
-        fit, ceiling = (
-            LayerFit(layer, self._translated, self._calibration, self._options),
-            partial(self._ceiling, layer),
-        )
+        fit = LayerFit(layer, self._translated, self._calibration, self._options, self._weights)
+        ceiling = partial(self._ceiling, layer)
         if self._cap is None:
             return fit.fit(), LayerCooling()
         if self._source.architecture.has_qk_norm:

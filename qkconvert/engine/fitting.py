@@ -1,6 +1,6 @@
 """Hand one of transformers' layers to the fit, which knows only tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -8,22 +8,36 @@ from torch import Tensor, nn
 
 from ..checkpoint.tensors import Translated
 from ..errors import InputError
-from ..fit.channel import Context
+from ..fit.context import Context
 from ..fit.cooling import measure_reach
 from ..fit.heads import Heads
 from ..fit.layer import Fitted, fit_ballast, fit_gains_only
 from ..options import FitOptions
 from ..text.selection import WINDOW
+from ..text.windows import Window
 from .model import Layer
 from .stream import Stream
 
-_SAMPLE_WINDOWS = 12
+_SAMPLE_WINDOWS = 8
+_MARK_WEIGHT, _AFTER_MARK_WEIGHT, _MOST_MARKS_SHARE = 40, 4, 0.5
+
+
+def token_weights(window: Window, marks: Tensor) -> Tensor:
+    """EOS, BOS and chat markers are few, but heads rest on them as on the first token, and a text opens after them."""
+    is_mark = torch.isin(window.ids, marks)
+    is_mark[: max(1, window.text_start)] = False  # a picture's tokens are special too
+    room = min(1, _MOST_MARKS_SHARE * len(is_mark) / (_MARK_WEIGHT * max(1, int(is_mark.sum()))))
+    is_after = nn.functional.pad(is_mark, (2, 0)).unfold(0, 2, 1)[:-1].any(1)
+    return 1 + room * torch.where(is_mark, _MARK_WEIGHT - 1, is_after * (_AFTER_MARK_WEIGHT - 1))
 
 
 class LayerFit:
-    """`text` is a stream that has reached `layer`."""
+    """`text` is a stream that has reached `layer`. Only `fit` needs the `weights` of its tokens."""
 
-    def __init__(self, layer: Layer, translated: Translated, text: Stream, options: FitOptions) -> None:
+    def __init__(
+        self, layer: Layer, translated: Translated, text: Stream, options: FitOptions, weights: Sequence[Tensor] = ()
+    ) -> None:
+        self._weights = weights
         self.layer, self._translated, self._text, self._options = layer, translated, text, options
         self._architecture = layer.model.architecture
         self._path = self._architecture.attention_path(layer.index)
@@ -66,8 +80,8 @@ class LayerFit:
             raise InputError(cause, "Use a checkpoint that runs with finite values.")
         return sample
 
-    def _inputs(self) -> Iterator[Tensor]:
-        return map(self._prepared, self._text.states())
+    def _inputs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(map(self._prepared, self._text.states()), self._weights, strict=True)
 
     def _prepared(self, hidden_TD: Tensor) -> Tensor:
         x_TD = self.layer.module.input_layernorm(hidden_TD)

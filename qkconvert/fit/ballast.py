@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .heads import project
 
-Inputs = Callable[[], Iterable[Tensor]]  # each call yields every window's [T, D] again
+Inputs = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # yields every window again: [T, D], and [T] weights
 
 # Long rows overfit, and hurt quantising and hot training, so the strongest ridge that costs little is taken.
 _RIDGES = (0.1, 0.03, 0.003)
@@ -29,14 +29,12 @@ class Side:
     headrooms: Sequence[float]  # the choices, rising
     first_token_share: float  # a window's first token counts as this share of the window
     squares: list[Tensor] = field(default_factory=list)  # each window's squared lengths, [T, V]
+    weights: list[Tensor] = field(default_factory=list)  # and its tokens' weights, [T, 1]
 
-    def weights(self, tokens: int) -> Tensor:
-        weights = torch.ones(tokens, 1, device=self.w_VdD.device)
-        weights[0] = self.first_token_share * tokens
-        return weights
-
-    def measure(self, x_TD: Tensor) -> None:
-        self.squares.append(project(x_TD, self.w_VdD).square().sum(-1))
+    def measure(self, x_TD: Tensor, weight_T: Tensor) -> None:
+        self.squares.append(project(x_TD, self.w_VdD).square_().sum(-1))
+        self.weights.append(weight_T[:, None].clone())
+        self.weights[-1][0] = self.first_token_share * len(x_TD)
 
     def mean_square(self, shared: bool) -> Tensor:
         mean_V = torch.cat(self.squares).mean(0)
@@ -49,7 +47,7 @@ class Side:
 
     def best_gain(self, ballast_TV: Tensor, shared: bool, eps: float) -> tuple[Tensor, float]:
         """The constant that stays closest, in ratio, to each token's RMS, and its squared error."""
-        weights = torch.cat([self.weights(len(square)) for square in self.squares])
+        weights = torch.cat(self.weights)
         inverse_TV = ((torch.cat(self.squares) + ballast_TV**2) / self.w_VdD.shape[1] + eps + 1e-20).rsqrt()
         gain_V = (weights * inverse_TV).sum(0) / (weights * inverse_TV**2).sum(0)
         gain_V = gain_V.mean().expand_as(gain_V) if shared else gain_V
@@ -72,12 +70,12 @@ def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: b
         _Regression(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), capacity_CV.numel(), has_bias)
         for side, capacity_CV in zip(sides, capacities, strict=True)
     ]
-    for window, x_TD in enumerate(inputs()):
+    for window, (x_TD, _) in enumerate(inputs()):
         for side, capacity_CV, problem in zip(sides, capacities, problems, strict=True):
             target_TCV = (capacity_CV - side.squares[window][:, None]).clamp_min(0).sqrt()
-            problem.add(x_TD, target_TCV.flatten(1), side.weights(len(x_TD)))
+            problem.add(x_TD, target_TCV.flatten(1), side.weights[window])
     rows = [problem.shortest_good_rows().unflatten(0, c.shape) for problem, c in zip(problems, capacities, strict=True)]
-    ballasts = zip(*([project(x_TD, rows_CVD) for rows_CVD in rows] for x_TD in inputs()), strict=True)
+    ballasts = zip(*([project(x_TD, rows_CVD) for rows_CVD in rows] for x_TD, _ in inputs()), strict=True)
 
     chosen = []
     for side, rows_CVD, by_window in zip(sides, rows, ballasts, strict=True):
@@ -91,13 +89,14 @@ def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The Gram matrix (lower triangle) of all but the windows' first inputs, and those times sqrt(window length)."""
     size = sides[0].w_VdD.shape[-1]
     gram, firsts = sides[0].w_VdD.new_zeros(size, size), []
-    for x_TD in inputs():
+    for x_TD, weight_T in inputs():
+        rest_TD = x_TD[1:] * weight_T[1:, None].sqrt()
         for start in range(0, size, _GRAM_BLOCK):
             end = start + _GRAM_BLOCK
-            gram[start:end, :end].addmm_(x_TD[1:, start:end].T, x_TD[1:, :end])
+            gram[start:end, :end].addmm_(rest_TD[:, start:end].T, rest_TD[:, :end])
         firsts.append(x_TD[0] * len(x_TD) ** 0.5)
         for side in sides:
-            side.measure(x_TD)
+            side.measure(x_TD, weight_T)
     return gram, torch.stack(firsts)
 
 

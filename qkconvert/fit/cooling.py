@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .channel import Context
+from .context import Context
 from .heads import Heads
 
 

@@ -55,6 +55,12 @@ class Heads:
             invertible_d = torch.where(gain_d.abs() > 0.01 * gain_d.abs().mean(), gain_d, gain_d.abs().mean())
             row_map.matrix_Hdd.mul_((invertible_d / rms_H[:, None])[..., None])
 
+    def spread(self, key_head: int, channel: int, q_share_d: Tensor, k_share_d: Tensor) -> None:
+        """Add a share of this row to each row of a key head, and likewise in its query heads."""
+        for q, k in self._weights_and_maps():
+            for w, share_d in ((q, q_share_d), (k, k_share_d)):
+                w[key_head] += share_d.to(w.device)[:, None] * w[key_head, :, channel, None]
+
     def empty(self, key_head: int, channels: list[int]) -> None:
         """Zero these rows of a key head and of its query heads."""
         for w in self._by_key_head(self.q_HdD, self.k_KdD):

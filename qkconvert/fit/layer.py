@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .ballast import Inputs, Side, fit_rows
-from .channel import Context, measure_costs
+from .context import Context
 from .heads import Heads
 from .maps import RowMap
+from .room import Room
 from .styles import STYLES, Channels
 
 _PROJECTIONS = ("q_proj", "k_proj")
@@ -41,7 +42,7 @@ def fit_ballast(
     """`sample` is a few short windows, which are enough for all but the regression."""
     norm, sample_TD = STYLES[style], torch.cat(sample)
     removed_offsets = heads.remove_key_offsets(sample_TD, context.radians_P)
-    channels = norm.make_room(heads, measure_costs(heads, context, sample))
+    channels = norm.make_room(heads, Room(heads, context, sample))
     heads.balance(sample_TD)
 
     headrooms = [max(1, share * headroom) for share in HEADROOM_SHARES]
@@ -61,8 +62,8 @@ def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) 
     for w_HdD in (heads.q_HdD, heads.k_KdD):
         side = Side(norm.vectors(w_HdD), headrooms=(), first_token_share=0)
         if measured:
-            for x_TD in inputs():
-                side.measure(x_TD)
+            for window in inputs():
+                side.measure(*window)
             rms.append((side.mean_square(norm.shares_gain) / side.w_VdD.shape[1]).sqrt())
         else:
             rms.append(w_HdD.new_ones(len(side.w_VdD)))

@@ -9,5 +9,5 @@ from torch import Tensor
 class RowMap:
     """In each head, the new rows are `matrix @ old rows`, and a bias changes with its row."""
 
-    matrix_Hdd: Tensor  # invertible: cooling, turning and balancing, multiplied together
+    matrix_Hdd: Tensor  # invertible: cooling, turning, folding and balancing, multiplied together
     fresh_Hd: Tensor  # the rows that were then emptied or fitted anew, which owe nothing to the old ones

@@ -6,45 +6,39 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .channel import ANGLES, Costs
 from .heads import Heads
+from .room import Room
 
 BALLAST_GAIN = 2.0**-14  # zero in effect, but some fused norm kernels give NaN gradients for an exact zero
 
 Channels = tuple[list[int], list[int]]  # of each q vector and each k vector that is normalised
 
 
-def _free_direction(heads: Heads, costs: Costs, key_head: int, pair: int) -> None:
-    """Turn a pair's cheapest direction into its first channel, and empty that."""
-    heads.turn(key_head, pair, ANGLES[costs.direction_KPA[key_head, pair].argmin()])
-    heads.empty(key_head, [pair])
-
-
-def _one_channel_for_all(heads: Heads, costs: Costs) -> Channels:
-    pair = int(costs.direction_KPA.amin(-1).sum(0).argmin())
+def _one_channel_for_all(heads: Heads, room: Room) -> Channels:
+    pair = int(room.costs.direction_KPA.amin(-1).sum(0).argmin())
     for key_head in range(len(heads.k_KdD)):
-        _free_direction(heads, costs, key_head, pair)
+        room.free(key_head, pair)
     return [pair] * len(heads.q_HdD), [pair] * len(heads.k_KdD)
 
 
-def _a_channel_per_key_head(heads: Heads, costs: Costs) -> Channels:
-    pairs_K = costs.direction_KPA.amin(-1).argmin(-1)
+def _a_channel_per_key_head(heads: Heads, room: Room) -> Channels:
+    pairs_K = room.costs.direction_KPA.amin(-1).argmin(-1)
     for key_head, pair in enumerate(pairs_K.tolist()):
-        _free_direction(heads, costs, key_head, pair)
+        room.free(key_head, pair)
     return pairs_K.repeat_interleave(len(heads.q_HdD) // len(pairs_K)).tolist(), pairs_K.tolist()
 
 
-def _two_pairs_per_key_head(heads: Heads, costs: Costs) -> Channels:
+def _two_pairs_per_key_head(heads: Heads, room: Room) -> Channels:
     """No gain can hide the ballast, so q's and k's each go in a pair where the other has only zeros."""
-    pairs_K2 = costs.pair_KP.argsort(dim=-1, stable=True)[:, :2]
+    pairs_K2 = room.costs.pair_KP.argsort(dim=-1, stable=True)[:, :2]
     for key_head, pairs in enumerate(pairs_K2.tolist()):
-        heads.empty(key_head, [*pairs, *(pair + costs.pair_KP.shape[1] for pair in pairs)])
+        heads.empty(key_head, [*pairs, *(pair + room.costs.pair_KP.shape[1] for pair in pairs)])
     return pairs_K2[:, 0].repeat_interleave(len(heads.q_HdD) // len(pairs_K2)).tolist(), pairs_K2[:, 1].tolist()
 
 
-def _one_channel_in_one_head(heads: Heads, costs: Costs) -> Channels:
-    key_head, pair = divmod(int(costs.direction_KPA.amin(-1).argmin()), costs.pair_KP.shape[1])
-    _free_direction(heads, costs, key_head, pair)
+def _one_channel_in_one_head(heads: Heads, room: Room) -> Channels:
+    key_head, pair = divmod(int(room.costs.direction_KPA.amin(-1).argmin()), room.costs.pair_KP.shape[1])
+    room.free(key_head, pair)
     group, dim = len(heads.q_HdD) // len(heads.k_KdD), heads.k_KdD.shape[1]
     return [key_head * group * dim + pair], [key_head * dim + pair]
 
@@ -84,7 +78,7 @@ def _store_cosine(heads: Heads, rms: tuple[Tensor, Tensor], channels: Channels) 
 
 @dataclass(frozen=True)
 class NormStyle:
-    make_room: Callable[[Heads, Costs], Channels]
+    make_room: Callable[[Heads, Room], Channels]
     store: Callable[[Heads, tuple[Tensor, Tensor], Channels], dict[str, Tensor]]
     shares_gain: bool = False
     spans_heads: bool = False

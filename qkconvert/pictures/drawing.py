@@ -94,7 +94,8 @@ def _texture(rng: random.Random, size: Size, passage: str) -> Picture:
     bend = np.asarray(_clouds(rng, size, roughness=0.4, colour=0))[..., 0] * rng.choice([0.0, 0.05, 0.15])
     waves = sum(np.sin(x * rng.gauss(0, 0.15) + y * rng.gauss(0, 0.15) + bend) for _ in range(rng.randint(1, 3)))
     mask = Image.fromarray((128 + 127 * np.tanh(waves * rng.uniform(0.5, 4))).astype(np.uint8))
-    return Picture(Image.composite(*(_clouds(rng, size, roughness=0.7, colour=0.6) for _ in range(2)), mask))
+    front, back = (_clouds(rng, size, roughness=0.7, colour=0.6) for _ in range(2))
+    return Picture(Image.composite(front, back, mask))
 
 
 def _noise(rng: random.Random, size: Size, passage: str) -> Picture:

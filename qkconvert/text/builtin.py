@@ -13,8 +13,8 @@ from .windows import Packer, Window
 
 TEXT_KINDS = ("prose", "code", "chat", "scripts", "maths")
 # Noise reaches the tokens and scripts that no short text covers.
-_SHARES = {"prose": 6, "scripts": 6, "packed": 5, "code": 4, "chat": 4}
-_SHARES |= {"maths": 2, "recall": 2, "random ids": 1, "characters": 2}
+_SHARES = {"prose": 6, "scripts": 8, "packed": 8, "code": 4, "chat": 4}
+_SHARES |= {"maths": 2, "recall": 1, "random ids": 1, "characters": 2}
 _ALPHABETS = (
     *[(0x4E00, 0x7FFF)] * 3,  # Chinese, whose many characters need the most room
     *((0x3041, 0x30FA), (0xAC00, 0xD7A3), (0x0410, 0x044F), (0x03B1, 0x03C9), (0x05D0, 0x05EA)),
@@ -83,7 +83,7 @@ def _supply(kind: str, packer: Packer, rng: random.Random) -> Iterator[int]:
         yield from packer.tokens((row for _ in range(10**5) for row in _short_documents(rng, False)), packed=True)
     elif kind in TEXT_KINDS:
         rows = documents(kind, held_out=False)
-        endless = itertools.chain(rng.sample(rows, len(rows)), _recombined(rows, rng))
+        endless = itertools.chain(_endings_first(rng.sample(rows, len(rows))), _recombined(rows, rng))
         yield from packer.tokens(map(packer.with_markers, endless))
     ids = packer.ordinary_ids()
     while True:
@@ -93,7 +93,13 @@ def _supply(kind: str, packer: Packer, rng: random.Random) -> Iterator[int]:
 def _short_documents(rng: random.Random, held_out: bool) -> list[str]:
     """Each document's opening. Training packs many of those into a window, with EOS and BOS between them."""
     rows = [row for kind in TEXT_KINDS for row in documents(kind, held_out) if isinstance(row, str)]
-    return [row[: rng.randint(60, 400)].rpartition(" ")[0] or row[:60] for row in rng.sample(rows, len(rows))]
+    return [row[: int(len(row) * rng.uniform(0.04, 0.25))].rstrip() for row in rng.sample(rows, len(rows))]
+
+
+def _endings_first(rows: list[Row]) -> list[Row]:
+    """A short fit then meets every language and topic, rather than a few whole documents."""
+    cuts = [(row, len(row) * 3 // 4) for row in rows if isinstance(row, str)]
+    return [*(row[cut:] for row, cut in cuts), *(row[:cut] for row, cut in cuts)] if cuts else rows
 
 
 def _random_characters(rng: random.Random) -> str:

@@ -18,14 +18,13 @@ from .reading import Row, read_rows
 from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 
-WINDOW = 512
-LONG_WINDOW = 4096
+WINDOW, LONG_WINDOW, _CHECK_WINDOW = 512, 4096, 384
 HELD_OUT_TOKENS = 2048
-TOKENS_PER_UNIT = 20  # the fit has one unknown per hidden unit
+TOKENS_PER_UNIT = 10  # the fit has one unknown per hidden unit
 FEWEST_PER_UNIT = 4
-_FEWEST_DEFAULT_TOKENS = 16_384  # a narrow model needs less for its fit, but as much to cover every kind of text
+_FEWEST_DEFAULT_TOKENS = 9216  # a narrow model needs less for its fit, but as much to cover every kind of text
 _EVALUATION_TOKENS = 4096
-MOST_TOKENS, _MOST_HEALING_TOKENS = 2**22, 2**25  # the fit of the widest model takes 327,680
+MOST_TOKENS, _MOST_HEALING_TOKENS = 2**22, 2**25  # the fit of the widest model takes 163,840
 _LONG_OPENING, _OPENING_KEPT = 400, 80  # characters
 
 
@@ -35,6 +34,7 @@ class Corpus:
     held_out: list[Window] = field(default_factory=list)
     rows: int | None = None
     warnings: list[str] = field(default_factory=list)
+    marks: tuple[int, ...] = ()  # the ids of special tokens
     pictures: list[Window] = field(default_factory=list)  # for healing, whose other windows are all of one length
 
     def used(self) -> TextUsed:
@@ -64,7 +64,7 @@ class Selector:
         if used < fewest or used < min(wanted, TOKENS_PER_UNIT * self._hidden) - 1:
             advice = f"{TOKENS_PER_UNIT * self._hidden:,} suit a model this wide"
             corpus.warnings.append(f"The fit has only {used:,} tokens, which may cost fidelity; {advice}.")
-        return corpus
+        return replace(corpus, marks=self.packer.special_ids)
 
     def for_healing(self, tokens: int, seed: int) -> Corpus:
         """Whole windows only, so that they stack into batches."""
@@ -86,15 +86,14 @@ class Selector:
 
     def _fit_lengths(self, tokens: int) -> Iterator[int]:
         """Error grows with position, so by default a quarter of the tokens come in long windows."""
-        long = min(max(LONG_WINDOW, self._past_sliding_window()), self._context)
-        count = 0 if self._options.seq_len else tokens // 4 // long
+        long = min(max(min(tokens // 4 // WINDOW * WINDOW, LONG_WINDOW), self._past_sliding_window()), self._context)
+        count = 0 if self._options.seq_len or not long else max(tokens // 4 // long, 2 * long <= tokens)
         lengths = itertools.chain(split_evenly(tokens - count * long, self.length), [long] * count)
         return (length for length in lengths if length > 1)
 
     def _built_in_held_out(self) -> list[Window]:
-        return held_out_windows(self.packer, (len(TEXT_KINDS) + 1) * WINDOW, min(self.length, WINDOW)) + recall_probe(
-            self.packer, self._context
-        )
+        text = held_out_windows(self.packer, (len(TEXT_KINDS) + 1) * _CHECK_WINDOW, min(self.length, _CHECK_WINDOW))
+        return text + recall_probe(self.packer, self._context)
 
     def _past_sliding_window(self) -> int:
         """A length at which the first token has left the window, which changes attention. 0 if none is in reach."""

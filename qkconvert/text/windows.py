@@ -46,6 +46,7 @@ class Packer:
         self.start: list[int] = [i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]
         self._blank_line = self.encode("\n\n")
         self._marks = {str(token): i for i, token in tokenizer.added_tokens_decoder.items() if i < vocab_size}
+        self.special_ids = tuple(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
         bos = [i for token, i in self._marks.items() if token == tokenizer.bos_token]
         ends = dict.fromkeys(self._marks[end] for end in (tokenizer.eos_token, *_DOCUMENT_ENDS) if end in self._marks)
         self._separators = [[end, *more] for end in ends for more in ([], bos * (bos != [end]))] or [[]]

@@ -11,14 +11,14 @@ from ..results.record import HIGH_CEILING, Report, short
 def with_warnings(report: Report, said: list[str], rescue: str) -> Report:
     """Say what the figures call for, and record it after what was `said` before. `rescue` is how to cool the model."""
     late = report.warnings + report.doubts()
-    if report.ceiling > HIGH_CEILING:
-        high = sum(layer.ceiling > HIGH_CEILING for layer in report.layers)
-        late.append(
-            f"In {high} of {len(report.layers)} layers the logit ceiling is too high to protect a run: up to "
-            f"{short(report.ceiling)}. To cool the heads that have run away: {rescue}"
-        )
     for warning in late:
         warn(warning)
+    if report.ceiling > HIGH_CEILING:
+        high = sum(layer.ceiling > HIGH_CEILING for layer in report.layers)
+        cause = f"In {high} of {len(report.layers)} layers the logit ceiling is too high to protect a run"
+        advice = f"{cause}: up to {short(report.ceiling)}. To cool the heads that have run away"
+        warn(f"{advice}: {rescue}")
+        late.append(f"{advice}, convert with --max-logit auto.")  # the command would put the user's paths in the card
     return report.model_copy(update={"warnings": said + late})
 
 

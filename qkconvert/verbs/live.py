@@ -122,7 +122,7 @@ def _all_or_nothing(model: nn.Module, changed: dict[str, nn.Parameter]) -> Itera
         raise
 
 
-def _become(module: Any, twin: nn.Module) -> None:
+def _become(module: Any, twin: Any) -> None:
     """Take the twin's class and children, and the attributes that this class expects."""
     if "config" in vars(twin):
         twin.config._attn_implementation_internal = module.config._attn_implementation  # a tower may have its own
