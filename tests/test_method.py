@@ -95,7 +95,7 @@ def test_what_the_channel_said_is_folded_into_the_others():
 def test_a_mark_within_a_window_keeps_its_short_key():
     case, ids = Case(), torch.zeros(T, dtype=torch.long)
     case.x[0, 40] *= 0.05
-    case.x[0, 40, 1], ids[40] = 4, 7
+    case.x[0, 40, 1], ids[40] = 8, 7
     case.weights[0] = token_weights(Window(ids, "packed"), marks=torch.tensor([7]))
     assert (case.fit().normed("k")[40].norm() / case.kept("k")[40].norm()).item() == pytest.approx(1, abs=0.3)
 
