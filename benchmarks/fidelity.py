@@ -23,9 +23,8 @@ def windows_of(tokenizer, text, count, length):
 
 def compare(source_logits, logits, ids):
     """For each token: KL, whether the top token is the same, and the rise in loss."""
-    for a, b, following in zip(
-        *(t.split(ROWS_AT_ONCE) for t in (source_logits[:-1], logits[:-1], ids[1:])), strict=True
-    ):
+    parts = (tensor.split(ROWS_AT_ONCE) for tensor in (source_logits[:-1], logits[:-1], ids[1:]))
+    for a, b, following in zip(*parts, strict=True):
         a, b = a.log_softmax(-1), b.log_softmax(-1)
         rise = (a - b).gather(1, following[:, None])[:, 0]
         yield torch.stack([(a.exp() * (a - b)).sum(-1), a.argmax(-1) == b.argmax(-1), rise], 1)

@@ -1,63 +1,55 @@
-"""Time and peak memory of a whole conversion, against the floor and another converter, in one run.
+"""Time and peak memory of a whole default conversion, against an earlier commit's, in one run.
 
-    python benchmarks/speed.py SOURCE [--tokens 32768] [--no-floor] [--rival "COMMAND {source} {out}"]
+    python benchmarks/speed.py SOURCE --out DIR [--before 9961d89] [--device cpu]
 
-The floor is one plain fp32 forward pass over as many tokens, plus one copy of the files.
-Peak memory is resident memory, mapped pages included. Linux only.
+The outputs stay in DIR, for fidelity.py. Peak memory is resident memory, mapped pages included. Linux only.
 """
 
 import argparse
+import io
+import json
 import os
-import shlex
 import subprocess
 import sys
-import tempfile
+import tarfile
 import time
+from pathlib import Path
 
-FLOOR = """
-import shutil, sys, time, torch, transformers
-source, out, tokens = sys.argv[1:]
-model = transformers.AutoModel.from_pretrained(source, dtype=torch.float32)
-started = time.monotonic()
-with torch.no_grad():
-    for ids in torch.randint(model.config.vocab_size, (int(tokens) // 512, 512)).split(4):
-        model(ids, use_cache=False)
-shutil.copytree(source, out)
-print(time.monotonic() - started)
-"""
+ROOT = Path(__file__).resolve().parent.parent
 
 
-def measure(command):
-    """Seconds, peak gigabytes and stdout."""
-    with tempfile.TemporaryDirectory() as scratch:
-        started = time.monotonic()
-        process = subprocess.Popen(
-            [part.replace("{out}", f"{scratch}/out") for part in command], stdout=subprocess.PIPE
-        )
-        stdout = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        if os.waitstatus_to_exitcode(status) not in (0, 3):  # random weights may well fail the self-check
-            raise SystemExit(f"{command[:3]} failed")
-        return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9, stdout
+def measure(code, source, out, device):
+    """Seconds on the clock, seconds of CPU, and peak gigabytes. `python -m` takes the package in `code`."""
+    command = [sys.executable, "-m", "qkconvert", source, "--out", out, "--device", device, "--json"]
+    plan = json.loads(subprocess.run([*command, "--dry-run"], cwd=code, capture_output=True, check=True).stdout)
+    started = time.monotonic()
+    process = subprocess.Popen(command, cwd=code, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) not in (0, 3):  # random weights may well fail the self-check
+        raise SystemExit(f"The conversion to {out} failed.")
+    clock, cpu, peak = time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    memory = f"{peak / 1e9:.2f} GB, planned {plan['memory_bytes'] / 1e9:.2f}"
+    print(f"{out.name}: {plan['text']['tokens']:,} tokens, {clock:.0f} s, {cpu:.0f} s of CPU, {memory}", flush=True)
+    return clock, cpu, peak
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source")
-    parser.add_argument("--tokens", default="32768")
-    parser.add_argument("--no-floor", action="store_true", help="the floor holds the whole model in memory")
-    parser.add_argument("--rival", help="give it the same number of tokens")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--before", default="9961d89")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
-    flags = ["--out", "{out}", "--tokens", options.tokens, "--seq-len", "512", "--device", "cpu"]
-    seconds, peak, _ = measure([sys.executable, "-m", "qkconvert", options.source, *flags])
-    print(f"qkconvert: {seconds:.0f} s, {peak:.2f} GB", flush=True)
-    if not options.no_floor:
-        floor = float(measure([sys.executable, "-c", FLOOR, options.source, "{out}", options.tokens])[2])
-        print(f"floor: {floor:.0f} s; qkconvert takes {seconds / floor:.2f} times that", flush=True)
-    if options.rival:
-        rival, peak, _ = measure([part.replace("{source}", options.source) for part in shlex.split(options.rival)])
-        print(f"rival: {rival:.0f} s, {peak:.2f} GB; qkconvert takes {seconds / rival:.2f} times its time")
+    out, source = options.out.resolve(), options.source
+    source = Path(source).resolve() if Path(source).exists() else source
+    archive = subprocess.run(["git", "archive", options.before], cwd=ROOT, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(out / "code", filter="data")
+    now = measure(ROOT, source, out / "now", options.device)
+    before = measure(out / "code", source, out / "before", options.device)
+    clock, cpu, peak = (new / old for new, old in zip(now, before, strict=True))
+    print(f"now over before: {clock:.2f} on the clock, {cpu:.2f} of CPU, {peak:.2f} of memory")
 
 
 if __name__ == "__main__":
