@@ -30,10 +30,8 @@ def embedder(names, texts):
     old, new = (
         model.encode(texts, batch_size=4, convert_to_tensor=True, normalize_embeddings=True) for model in models
     )
-    nearest = [(each @ each.T).fill_diagonal_(-1).argmax(1) for each in (old, new)]
-    print(
-        f"Mean cosine {(old * new).sum(1).mean():.5f}; same nearest text for {sum(map(torch.equal, *nearest))} of {TEXTS}."
-    )
+    same = sum(map(torch.equal, *((each @ each.T).fill_diagonal_(-1).argmax(1) for each in (old, new))))
+    print(f"Mean cosine {(old * new).sum(1).mean():.5f}; the same nearest text for {same} of {TEXTS}.")
 
 
 if __name__ == "__main__":
