@@ -18,9 +18,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def measure(code, source, out, device):
+def measure(code, source, out, *flags):
     """Seconds on the clock, seconds of CPU, and peak gigabytes. `python -m` takes the package in `code`."""
-    command = [sys.executable, "-m", "qkconvert", source, "--out", out, "--device", device, "--json"]
+    command = [sys.executable, "-m", "qkconvert", source, "--out", out, "--json", *flags]
     plan = json.loads(subprocess.run([*command, "--dry-run"], cwd=code, capture_output=True, check=True).stdout)
     started = time.monotonic()
     process = subprocess.Popen(command, cwd=code, stdout=subprocess.DEVNULL)
@@ -46,8 +46,8 @@ def main():
     archive = subprocess.run(["git", "archive", options.before], cwd=ROOT, capture_output=True, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(out / "code", filter="data")
-    now = measure(ROOT, source, out / "now", options.device)
-    before = measure(out / "code", source, out / "before", options.device)
+    now = measure(ROOT, source, out / "now", "--device", options.device)
+    before = measure(out / "code", source, out / "before", "--device", options.device)
     clock, cpu, peak = (new / old for new, old in zip(now, before, strict=True))
     print(f"now over before: {clock:.2f} on the clock, {cpu:.2f} of CPU, {peak:.2f} of memory")
 

@@ -202,3 +202,10 @@ def test_help_does_not_import_torch():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "--headroom" in result.stdout
     assert result.stdout.endswith("False\n")
+
+
+def test_a_runtime_that_would_be_silently_wrong_is_named_in_a_real_run(source_of, out, cli):
+    code, _, stderr = cli(source_of("ministral"), "--out", out, "--tokens", 256, "--init", "ones")
+    assert code == 0
+    assert "vLLM silently ignores a sliding window that only some layers have" in " ".join(stderr.split())
+    assert "(from its source code; not run)" in (out / "README.md").read_text()

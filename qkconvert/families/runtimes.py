@@ -1,12 +1,13 @@
-"""Which runtimes run a converted model correctly. docs/runtimes.md says how each row is known."""
+"""What each runtime gets wrong with a converted model. docs/runtimes.md says how each row is known."""
 
 from typing import Any
 
 RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "mlx-lm")
+_ONLY_READ = ("vLLM", "SGLang")
 
 
 def runtime_problems(config: dict[str, Any], stores_output_bias: bool) -> dict[str, list[str]]:
-    """For each runtime, what it gets wrong with this converted config. An empty list means that it runs correctly."""
+    """For each runtime, what it gets wrong with this converted config. The list is empty if no fault is known."""
     problems: dict[str, list[str]] = {runtime: [] for runtime in RUNTIMES}
 
     def add(problem: str, *runtimes: str) -> None:
@@ -28,6 +29,8 @@ def runtime_problems(config: dict[str, Any], stores_output_bias: bool) -> dict[s
     if stores_output_bias:
         add("silently drops o_proj.bias", "vLLM")
         add("fails to load o_proj.bias", "llama.cpp")
+    if config["model_type"] == "qwen3_moe" and config.get("tie_word_embeddings"):
+        add("silently mishandles tied embeddings beside experts", "SGLang")
     rope = (config.get("rope_parameters") or config.get("rope_scaling") or {}).get("rope_type", "default")
     if rope == "llama3":
         add("silently ignores llama3 RoPE scaling", "llama.cpp", *["mlx-lm"] * ("moe" in config["model_type"]))
@@ -40,5 +43,17 @@ def runtime_problems(config: dict[str, Any], stores_output_bias: bool) -> dict[s
     return problems
 
 
-def verdict(problems: list[str]) -> str:
-    return "; ".join(problems) or "runs it correctly"
+def verdict(runtime: str, problems: list[str]) -> str:
+    if runtime in _ONLY_READ:
+        return f"{'; '.join(problems) or 'should run it'} (from its source code; not run)"
+    return "; ".join(problems) or "has run models of this kind correctly"
+
+
+def silent_problems(problems: dict[str, list[str]]) -> list[str]:
+    """As sentences. These give wrong results and no error, so a user must not have to ask."""
+    return [
+        f"Given the output, {runtime} {problem}."
+        for runtime, found in problems.items()
+        for problem in found
+        if problem.startswith("silently")
+    ]

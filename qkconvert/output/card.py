@@ -41,7 +41,7 @@ def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[st
         "## Self-check",
         _table(("Measure", "Result"), fidelity_rows(report)),
         "## Runtimes",
-        _table(("Runtime", "Verdict"), [(runtime, verdict(problems)) for runtime, problems in runtimes.items()]),
+        _table(("Runtime", "Verdict"), [(name, verdict(name, problems)) for name, problems in runtimes.items()]),
         "## Take care",
         "\n".join(f"- {caution}" for caution in _cautions(report, config, stores_output_bias)),
     ]

@@ -27,7 +27,7 @@ def plan_rows(plan: Plan) -> Rows:
             "Memory",
             f"about {gigabytes(plan.memory_bytes)} of {gigabytes(plan.memory_free_bytes)} free on {plan.device}",
         ),
-        *((runtime, verdict(problems)) for runtime, problems in plan.runtime_problems.items()),
+        *((runtime, verdict(runtime, problems)) for runtime, problems in plan.runtime_problems.items()),
     ]
 
 

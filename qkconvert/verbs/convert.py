@@ -16,6 +16,7 @@ from ..engine.conversion import Conversion
 from ..engine.model import Model
 from ..errors import InputError
 from ..families.family import Fields
+from ..families.runtimes import silent_problems
 from ..families.translation import converted_fields
 from ..healing.course import Course
 from ..healing.healer import Healer
@@ -89,6 +90,8 @@ def convert(
             warn(warning)
         if dry_run:
             return plan
+        for problem in silent_problems(plan.runtime_problems):  # the plan and the card have them in a table
+            warn(problem)
 
         say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
         checkpoint.fetch()
