@@ -19,11 +19,9 @@ from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 
 WINDOW, LONG_WINDOW, _CHECK_WINDOW = 512, 4096, 384
-HELD_OUT_TOKENS = 2048
-TOKENS_PER_UNIT = 10  # the fit has one unknown per hidden unit
-FEWEST_PER_UNIT = 4
+HELD_OUT_TOKENS, _EVALUATION_TOKENS = 2048, 4096
+TOKENS_PER_UNIT, FEWEST_PER_UNIT = 10, 4  # the fit has one unknown per hidden unit
 _FEWEST_DEFAULT_TOKENS = 9216  # a narrow model needs less for its fit, but as much to cover every kind of text
-_EVALUATION_TOKENS = 4096
 MOST_TOKENS, _MOST_HEALING_TOKENS = 2**22, 2**25  # the fit of the widest model takes 163,840
 _LONG_OPENING, _OPENING_KEPT = 400, 80  # characters
 
@@ -59,9 +57,9 @@ class Selector:
         wanted = self._options.tokens or max(TOKENS_PER_UNIT * self._hidden, _FEWEST_DEFAULT_TOKENS)
         fewest = FEWEST_PER_UNIT * self._hidden
         corpus = self._mix(list(self._fit_lengths(wanted)), min(wanted // 2, fewest), seed=0)
-        corpus.held_out.extend(self._long_held_out())
-        used = count_tokens(corpus.windows)
-        if used < fewest or used < min(wanted, TOKENS_PER_UNIT * self._hidden) - 1:
+        if (length := self._past_sliding_window()) and self._sliding_window >= WINDOW:
+            corpus.held_out.append(long_held_out_window(self.packer, length))
+        if (used := count_tokens(corpus.windows)) < max(fewest, min(wanted, TOKENS_PER_UNIT * self._hidden) - 1):
             advice = f"{TOKENS_PER_UNIT * self._hidden:,} suit a model this wide"
             corpus.warnings.append(f"The fit has only {used:,} tokens, which may cost fidelity; {advice}.")
         return replace(corpus, marks=self.packer.special_ids)
@@ -99,10 +97,6 @@ class Selector:
         """A length at which the first token has left the window, which changes attention. 0 if none is in reach."""
         window = self._sliding_window
         return min(window + WINDOW, self._context) if window and window <= min(LONG_WINDOW, self._context - 1) else 0
-
-    def _long_held_out(self) -> list[Window]:
-        length = self._past_sliding_window()
-        return [long_held_out_window(self.packer, length)] if length and self._sliding_window >= WINDOW else []
 
     def _mix(self, lengths: list[int], fewest: int, seed: int) -> Corpus:
         """Narrow data would wreck a fit and then vouch for it. So it gets half the windows, and is judged apart."""
