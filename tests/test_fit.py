@@ -20,6 +20,10 @@ def layer():
     return Heads(torch.randn(H, DIM, D) / 3, torch.randn(K, DIM, D) / 3, has_bias=False), torch.randn(T, D)
 
 
+def one_window(x):
+    return lambda: [(x[None], torch.ones(1, len(x)))]
+
+
 def logits(heads, x):
     q, k = (project(x, w).transpose(0, 1) for w in (heads.q_HdD, heads.k_KdD.repeat_interleave(H // K, 0)))
     q, k = (z * ANGLE.cos().repeat(1, 2) + rotate_half(z) * ANGLE.sin().repeat(1, 2) for z in (q, k))
@@ -58,7 +62,7 @@ def test_the_ballast_rows_solve_the_weighted_regression(layer, monkeypatch):
     monkeypatch.setattr(ballast, "_RIDGES", [0])
     sides = ballast.Side(heads.q_HdD, [2], 0), ballast.Side(heads.k_KdD, [2], 0.25)
     weights = torch.rand(T, 1) + 0.5
-    inputs = list(zip(x.chunk(2), weights[:, 0].chunk(2), strict=True))
+    inputs = [(x.view(2, -1, D), weights.view(2, -1))]
     _, keys = ballast.fit_rows(sides, lambda: inputs, shared=True, has_bias=False, eps=0)
 
     squares = project(x, heads.k_KdD).square().sum(-1)
@@ -72,7 +76,7 @@ def test_the_first_query_does_not_lengthen_the_ballast_rows(layer):
     heads, x = layer
     x[:, 0], x[0] = 0, torch.eye(D)[0] / 2  # a sink: short, and in a direction that no other token uses
     sides = ballast.Side(heads.q_HdD, [2], 0), ballast.Side(heads.k_KdD, [2], 0.25)
-    queries, keys = ballast.fit_rows(sides, lambda: [(x, torch.ones(len(x)))], shared=True, has_bias=False, eps=0)
+    queries, keys = ballast.fit_rows(sides, one_window(x), shared=True, has_bias=False, eps=0)
     assert not queries.rows_VD[:, 0].any()
     assert (keys.rows_VD[:, 0] > 1).all()
 
@@ -86,6 +90,6 @@ def test_headroom_is_spent_only_where_it_evens_out_the_lengths(layer, steady_inp
 
     def gain(headrooms):
         sides = ballast.Side(heads.q_HdD, headrooms, 0), ballast.Side(heads.k_KdD, headrooms, 0)
-        return ballast.fit_rows(sides, lambda: [(x, torch.ones(len(x)))], shared=True, has_bias=False, eps=0)[0].gain_V
+        return ballast.fit_rows(sides, one_window(x), shared=True, has_bias=False, eps=0)[0].gain_V
 
     torch.testing.assert_close(gain([1.5, 4]), gain([expected]), atol=0, rtol=0.01)

@@ -32,8 +32,9 @@ class Case:
         return Heads(self.q.clone(), self.k.clone(), self.has_bias)
 
     def fit(self, heads=None, style="qwen3"):
-        inputs, settings = lambda: zip(self.x, self.weights, strict=True), {"style": style, "headroom": 2, "eps": 0}
-        self.fitted = layer.fit_ballast(heads or self.heads(), self.context, inputs, list(self.x[:8]), **settings)
+        batches = list(zip(self.x.chunk(3), self.weights.chunk(3), strict=True))
+        settings = {"style": style, "headroom": 2, "eps": 0}
+        self.fitted = layer.fit_ballast(heads or self.heads(), self.context, batches.copy, list(self.x[:8]), **settings)
         return self
 
     def weight(self, side):

@@ -81,7 +81,8 @@ class LayerFit:
         return sample
 
     def _inputs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return zip(map(self._prepared, self._text.states()), self._weights, strict=True)
+        for batch in self._text.batches:
+            yield self._prepared(self._text.read_batch(batch)), torch.stack([self._weights[i] for i in batch])
 
     def _prepared(self, hidden_TD: Tensor) -> Tensor:
         x_TD = self.layer.module.input_layernorm(hidden_TD)

@@ -22,18 +22,17 @@ class Stream:
         self._starts = [0, *itertools.accumulate(len(window.ids) for window in windows)]
         self.tokens = self._starts[-1]
         self.store = make_store(self.tokens, self.width, model.device, path)
-        self._batches = list(_batches(windows))
+        self.batches = list(_batches(windows))
         self._calls: list[list[Call]] = []  # by window, then by layer
-        entered = model.enter([windows[batch.start : batch.stop] for batch in self._batches])
-        for batch, (hidden, calls) in zip(self._batches, entered, strict=True):
+        entered = model.enter([windows[batch.start : batch.stop] for batch in self.batches])
+        for batch, (hidden, calls) in zip(self.batches, entered, strict=True):
             self.store.write(self._span(batch), hidden.flatten(0, 1))
             self._calls += [calls] * len(batch)
 
     def advance(self, layer: Layer, observe: Observer | None = None) -> None:
         finite = []
-        for batch in self._batches:
-            hidden = self.store.read(self._span(batch)).unflatten(0, (len(batch), -1))
-            output = layer(hidden, self.call(batch.start, layer), observe)
+        for batch in self.batches:
+            output = layer(self.read_batch(batch), self.call(batch.start, layer), observe)
             finite.append(output.sum(-1, dtype=torch.float32).isfinite().all())
             self.store.write(self._span(batch), output.flatten(0, 1))
         if not torch.stack(finite).all():
@@ -42,16 +41,19 @@ class Stream:
     def call(self, window: int, layer: Layer) -> Call:
         return self._calls[window][layer.index]
 
+    def read_batch(self, batch: range) -> Tensor:
+        """[windows, tokens, hidden], on the device. It may be the store's own memory, and last only until `advance`."""
+        return self.store.read(self._span(batch)).to(self.model.device).unflatten(0, (len(batch), -1))
+
     def read(self, window: int) -> Tensor:
-        """[tokens, hidden], on the device. It may be the store's own memory, so it lasts only until `advance`."""
-        return self.store.read(self._span(range(window, window + 1))).to(self.model.device)
+        return self.read_batch(range(window, window + 1))[0]
 
     def states(self) -> Iterator[Tensor]:
         return map(self.read, range(len(self.windows)))
 
     def copy(self, source: Store, target: Store) -> None:
         """Between two stores of this stream's size."""
-        for span in map(self._span, self._batches):
+        for span in map(self._span, self.batches):
             target.write(span, source.read(span))
 
     def _span(self, batch: range) -> slice:

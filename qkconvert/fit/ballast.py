@@ -1,6 +1,6 @@
 """Fit the ballast rows, which bring every token's q and k to nearly one length.
 
-V counts normalised vectors, and C the choices of headroom.
+V counts normalised vectors, C the choices of headroom, and B the windows of a batch, which have N tokens in all.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .heads import project
 
-Inputs = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # yields every window again: [T, D], and [T] weights
+Inputs = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # yields every batch again: [B, T, D], and its weights
 
 # Long rows overfit, and hurt quantising and hot training, so the strongest ridge that costs little is taken.
 _RIDGES = (0.1, 0.03, 0.003)
@@ -28,13 +28,14 @@ class Side:
     w_VdD: Tensor
     headrooms: Sequence[float]  # the choices, rising
     first_token_share: float  # a window's first token counts as this share of the window
-    squares: list[Tensor] = field(default_factory=list)  # each window's squared lengths, [T, V]
-    weights: list[Tensor] = field(default_factory=list)  # and its tokens' weights, [T, 1]
+    squares: list[Tensor] = field(default_factory=list)  # each batch's squared lengths, [N, V]
+    weights: list[Tensor] = field(default_factory=list)  # and its tokens' weights, [N, 1]
 
-    def measure(self, x_TD: Tensor, weight_T: Tensor) -> None:
-        self.squares.append(project(x_TD, self.w_VdD).square_().sum(-1))
-        self.weights.append(weight_T[:, None].clone())
-        self.weights[-1][0] = self.first_token_share * len(x_TD)
+    def measure(self, x_BTD: Tensor, weight_BT: Tensor) -> None:
+        self.squares.append(project(x_BTD.flatten(0, 1), self.w_VdD).square_().sum(-1))
+        weight_BT = weight_BT.clone()
+        weight_BT[:, 0] = self.first_token_share * x_BTD.shape[1]
+        self.weights.append(weight_BT.view(-1, 1))
 
     def mean_square(self, shared: bool) -> Tensor:
         mean_V = torch.cat(self.squares).mean(0)
@@ -70,16 +71,16 @@ def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: b
         _Regression(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), capacity_CV.numel(), has_bias)
         for side, capacity_CV in zip(sides, capacities, strict=True)
     ]
-    for window, (x_TD, _) in enumerate(inputs()):
+    for batch, (x_BTD, _) in enumerate(inputs()):
         for side, capacity_CV, problem in zip(sides, capacities, problems, strict=True):
-            target_TCV = (capacity_CV - side.squares[window][:, None]).clamp_min(0).sqrt()
-            problem.add(x_TD, target_TCV.flatten(1), side.weights[window])
+            target_NCV = (capacity_CV - side.squares[batch][:, None]).clamp_min(0).sqrt()
+            problem.add(x_BTD.flatten(0, 1), target_NCV.flatten(1), side.weights[batch])
     rows = [problem.shortest_good_rows().unflatten(0, c.shape) for problem, c in zip(problems, capacities, strict=True)]
-    ballasts = zip(*([project(x_TD, rows_CVD) for rows_CVD in rows] for x_TD, _ in inputs()), strict=True)
+    ballasts = zip(*([project(x.flatten(0, 1), rows_CVD) for rows_CVD in rows] for x, _ in inputs()), strict=True)
 
     chosen = []
-    for side, rows_CVD, by_window in zip(sides, rows, ballasts, strict=True):
-        choices = zip(rows_CVD, torch.cat(by_window).unbind(1), strict=True)
+    for side, rows_CVD, by_batch in zip(sides, rows, ballasts, strict=True):
+        choices = zip(rows_CVD, torch.cat(by_batch).unbind(1), strict=True)
         fits = [Filled(rows_VD, *side.best_gain(ballast_TV, shared, eps)) for rows_VD, ballast_TV in choices]
         chosen.append(next((fit for fit in fits if fit.error <= fits[-1].error), fits[-1]))
     return chosen
@@ -89,15 +90,15 @@ def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The Gram matrix (lower triangle) of all but the windows' first inputs, and those times sqrt(window length)."""
     size = sides[0].w_VdD.shape[-1]
     gram, firsts = sides[0].w_VdD.new_zeros(size, size), []
-    for x_TD, weight_T in inputs():
-        rest_TD = x_TD[1:] * weight_T[1:, None].sqrt()
+    for x_BTD, weight_BT in inputs():
+        rest_ND = (x_BTD[:, 1:] * weight_BT[:, 1:, None].sqrt()).flatten(0, 1)
         for start in range(0, size, _GRAM_BLOCK):
             end = start + _GRAM_BLOCK
-            gram[start:end, :end].addmm_(rest_TD[:, start:end].T, rest_TD[:, :end])
-        firsts.append(x_TD[0] * len(x_TD) ** 0.5)
+            gram[start:end, :end].addmm_(rest_ND[:, start:end].T, rest_ND[:, :end])
+        firsts.append(x_BTD[:, 0] * x_BTD.shape[1] ** 0.5)
         for side in sides:
-            side.measure(x_TD, weight_T)
-    return gram, torch.stack(firsts)
+            side.measure(x_BTD, weight_BT)
+    return gram, torch.cat(firsts)
 
 
 class _Regression:

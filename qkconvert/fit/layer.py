@@ -62,8 +62,8 @@ def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) 
     for w_HdD in (heads.q_HdD, heads.k_KdD):
         side = Side(norm.vectors(w_HdD), headrooms=(), first_token_share=0)
         if measured:
-            for window in inputs():
-                side.measure(*window)
+            for batch in inputs():
+                side.measure(*batch)
             rms.append((side.mean_square(norm.shares_gain) / side.w_VdD.shape[1]).sqrt())
         else:
             rms.append(w_HdD.new_ones(len(side.w_VdD)))

@@ -66,13 +66,13 @@ def make_plan(
 
 
 def layer_memory(checkpoint: Checkpoint, corpus: Corpus, device: torch.device) -> int:
-    """An estimate for the walk in fp32: a layer, the streams, and the largest of the fit, an MLP and the readout."""
+    """An estimate for the walk in fp32: a layer, the streams, the readout, and the larger of the fit and an MLP."""
     config = checkpoint.architecture.text
     width, tokens = config.hidden_size, max(BATCH_TOKENS, *(len(w.ids) for w in corpus.windows + corpus.held_out))
     layer = 4 * _first_layer_size(checkpoint, "")
     work = 4 * max(10 * width**2, tokens * (3 * config.intermediate_size + 6 * width))
     streams = sum(resident_bytes(size, device) for size in _stream_sizes(checkpoint, corpus))
-    return int(_LIBRARY_BYTES + streams + max(layer + work, _READOUT_BYTES))
+    return int(_LIBRARY_BYTES + streams + layer + work + _READOUT_BYTES)
 
 
 def conversion_scratch(checkpoint: Checkpoint, corpus: Corpus) -> int:
