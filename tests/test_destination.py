@@ -77,7 +77,7 @@ ADDITIONS = {
     "model-00001-of-00002.safetensors": put,
     "LICENSE": put,
     "README.md": put,
-    "model-00001-of-00004.safetensors": flip_last_byte,
+    "model.safetensors": flip_last_byte,
     "tokenizer.json": link_in_place,
 }
 

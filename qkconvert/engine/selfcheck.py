@@ -14,7 +14,7 @@ from .readout import Scores, mean, score
 from .stream import Stream
 from .walk import Walk
 
-_SCALED_TOKENS = 128
+_SCALED_TOKENS = 64
 _SCALE = 8
 
 

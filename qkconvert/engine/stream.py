@@ -12,7 +12,10 @@ from .attention import Observer
 from .model import Call, Layer, Model
 from .stores import Store, make_store
 
-BATCH_TOKENS = 2048  # matrix products run faster on this many rows than on one window's
+
+def batch_tokens(device: torch.device) -> int:
+    """Matrix products run faster on more rows than one window's, until a CPU spends the gain on fresh memory."""
+    return 1024 if device.type == "cpu" else 4096
 
 
 class Stream:
@@ -22,7 +25,7 @@ class Stream:
         self._starts = [0, *itertools.accumulate(len(window.ids) for window in windows)]
         self.tokens = self._starts[-1]
         self.store = make_store(self.tokens, self.width, model.device, path)
-        self.batches = list(_batches(windows))
+        self.batches = list(_batches(windows, batch_tokens(model.device)))
         self._calls: list[list[Call]] = []  # by window, then by layer
         entered = model.enter([windows[batch.start : batch.stop] for batch in self.batches])
         for batch, (hidden, calls) in zip(self.batches, entered, strict=True):
@@ -60,9 +63,9 @@ class Stream:
         return slice(self._starts[batch.start], self._starts[batch.stop])
 
 
-def _batches(windows: Sequence[Window]) -> Iterator[range]:
+def _batches(windows: Sequence[Window], tokens: int) -> Iterator[range]:
     """Runs of neighbours of one length. Pictures go alone, since they may have positions of their own."""
     shapes = [(len(window.ids), bool(window.pictures)) for window in windows]
     for (length, has_pictures), group in itertools.groupby(range(len(windows)), shapes.__getitem__):
-        while batch := list(itertools.islice(group, 1 if has_pictures else max(1, BATCH_TOKENS // length))):
+        while batch := list(itertools.islice(group, 1 if has_pictures else max(1, tokens // length))):
             yield range(batch[0], batch[-1] + 1)

@@ -10,7 +10,7 @@ import torch
 from ..checkpoint.folder import Checkpoint
 from ..devices import free_memory
 from ..engine.stores import resident_bytes
-from ..engine.stream import BATCH_TOKENS
+from ..engine.stream import batch_tokens
 from ..errors import InputError
 from ..families.runtimes import runtime_problems
 from ..results.plan import Plan
@@ -68,7 +68,8 @@ def make_plan(
 def layer_memory(checkpoint: Checkpoint, corpus: Corpus, device: torch.device) -> int:
     """An estimate for the walk in fp32: a layer, the streams, the readout, and the larger of the fit and an MLP."""
     config = checkpoint.architecture.text
-    width, tokens = config.hidden_size, max(BATCH_TOKENS, *(len(w.ids) for w in corpus.windows + corpus.held_out))
+    width = config.hidden_size
+    tokens = max(batch_tokens(device), *(len(window.ids) for window in corpus.windows + corpus.held_out))
     layer = 4 * _first_layer_size(checkpoint, "")
     work = 4 * max(10 * width**2, tokens * (3 * config.intermediate_size + 6 * width))
     streams = sum(resident_bytes(size, device) for size in _stream_sizes(checkpoint, corpus))
