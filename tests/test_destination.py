@@ -77,7 +77,7 @@ ADDITIONS = {
     "model-00001-of-00002.safetensors": put,
     "LICENSE": put,
     "README.md": put,
-    "model.safetensors": flip_last_byte,
+    "model*.safetensors": flip_last_byte,
     "tokenizer.json": link_in_place,
 }
 
@@ -88,7 +88,8 @@ def test_what_the_user_added_or_changed_is_named_and_kept(
     source_of, converted_of, out, tmp_path, refused, name, released
 ):
     stored("converted", out) if released else shutil.copytree(converted_of(), out)
-    ADDITIONS[name](out / name)
+    change, name = ADDITIONS[name], min(out.glob(name)).name if "*" in name else name
+    change(out / name)
     before = tiny.contents(out)
     for flags in ([], ["--overwrite"]):
         assert f"wrote it: {name}. Move that" in refused(source_of(), "--out", out, *flags)
