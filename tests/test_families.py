@@ -45,8 +45,10 @@ def in_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("family", tiny.ALL_FAMILIES)
-def test_the_walk_gives_what_from_pretrained_does(source_of, converted_of, tmp_path, in_pieces, family):
-    for folder in (source_of(family), converted_of(family)):
+def test_the_walk_gives_what_from_pretrained_does(source_of, converted_of, tmp_path, request, family):
+    folders = source_of(family), converted_of(family)
+    request.getfixturevalue("in_pieces")  # only now: other tests share that conversion, and pieces round otherwise
+    for folder in folders:
         close(streamed(folder, tmp_path), tiny.logits(tiny.load(folder)))
 
 

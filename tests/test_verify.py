@@ -15,10 +15,11 @@ def converted(converted_of, tmp_path):
 
 @pytest.mark.parametrize(("family", "style"), [("llama", "qwen3"), ("qwen2", "per-head"), ("mixtral", "cosine")])
 def test_kl_is_what_transformers_gives_on_the_same_text(source_of, converted_of, tmp_path, monkeypatch, family, style):
+    converted = converted_of(family, style)
     monkeypatch.setattr("qkconvert.checkpoint.weights.BLOCK_ROWS", 50)  # so that the head comes in several blocks
     text = "".join(f"{i} squared is {i * i}. " for i in range(40))
     (tmp_path / "text.txt").write_text(text)
-    result = qkconvert.verify(source_of(family), converted_of(family, style), data=tmp_path / "text.txt", tokens=256)
+    result = qkconvert.verify(source_of(family), converted, data=tmp_path / "text.txt", tokens=256)
     ids = torch.tensor([tiny.tokenizer()(text).input_ids[:256]])
     source, in_bf16 = tiny.load(source_of(family)), tiny.load(source_of(family), dtype=torch.bfloat16)
     assert result.passed
