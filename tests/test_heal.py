@@ -151,7 +151,8 @@ def test_two_processes_give_the_result_of_one(converted_of, tmp_path, recipe, pr
     ]
     command = ["heal", folder, "--out", tmp_path / "two", "--recipe", path, "--device", "cpu", "--json"]
     result = subprocess.run([*launch, *program, *command], stdout=subprocess.PIPE, check=True, timeout=300)
-    assert json.loads(result.stdout)["healing"][0]["kept_step"] > 0
+    printed = result.stdout[result.stdout.index(b"{") :]  # in torch 2.10, Gloo greets on stdout
+    assert json.loads(printed)["healing"][0]["kept_step"] > 0
     assert_same_adapter(tmp_path / "one", tmp_path / "two")
 
 

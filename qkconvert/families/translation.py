@@ -86,7 +86,7 @@ def _rope_for_transformers_4(fields: Fields) -> Fields:
     fields = dict(fields)
     scaling = dict(fields.pop("rope_parameters"))
     fields |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-    return fields if scaling == {"rope_type": "default"} else fields | {"rope_scaling": scaling}
+    return fields | {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
 
 
 def _window_stated_once(fields: Fields) -> Fields:
