@@ -20,15 +20,18 @@ from .stream import Stream
 
 _SAMPLE_WINDOWS = 8
 _MARK_WEIGHT, _AFTER_MARK_WEIGHT, _MOST_MARKS_SHARE = 40, 4, 0.5
+_PICTURE_WEIGHT = 3  # a picture has few tokens for the work that it takes, and they are unlike text
 
 
 def token_weights(window: Window, marks: Tensor) -> Tensor:
     """EOS, BOS and chat markers are few, but heads rest on them as on the first token, and a text opens after them."""
     is_mark = torch.isin(window.ids, marks)
     is_mark[: max(1, window.text_start)] = False  # a picture's tokens are special too
-    room = min(1, _MOST_MARKS_SHARE * len(is_mark) / (_MARK_WEIGHT * max(1, int(is_mark.sum()))))
+    room = min(1.0, _MOST_MARKS_SHARE * len(is_mark) / (_MARK_WEIGHT * max(1, int(is_mark.sum()))))
     is_after = nn.functional.pad(is_mark, (2, 0)).unfold(0, 2, 1)[:-1].any(1)
-    return 1 + room * torch.where(is_mark, _MARK_WEIGHT - 1, is_after * (_AFTER_MARK_WEIGHT - 1))
+    weights = 1 + room * torch.where(is_mark, _MARK_WEIGHT - 1, is_after * (_AFTER_MARK_WEIGHT - 1))
+    weights[: window.text_start] *= _PICTURE_WEIGHT
+    return weights
 
 
 class LayerFit:
