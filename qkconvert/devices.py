@@ -1,5 +1,7 @@
 """Which device to compute on, and in what precision."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -53,3 +55,9 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes between small tensors for itself, and over many layers they come to a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
