@@ -22,7 +22,7 @@ from ..results.record import LayerCooling
 from ..text.windows import Window
 from . import attention
 from .attention import Observer
-from .tower import Tower
+from .tower import Tower, assign
 
 
 class Call(NamedTuple):
@@ -151,8 +151,7 @@ class Model:
         self._assign(self.architecture.embedding, torch.cat(rows))
 
     def _assign(self, name: str, tensor: Tensor) -> None:
-        path, _, last = name.rpartition(".")
-        setattr(self._frame.get_submodule(path), last, nn.Parameter(tensor.to(self.device).float(), False))
+        assign(self._frame, name, tensor.to(self.device).float())
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,12 @@ from ..errors import InputError, first_line
 from ..families.architecture import Architecture
 
 
+def assign(frame: nn.Module, name: str, tensor: Tensor) -> None:
+    """Make it that parameter, whatever shape the old one had."""
+    path, _, last = name.rpartition(".")
+    setattr(frame.get_submodule(path), last, nn.Parameter(tensor, requires_grad=False))
+
+
 class Tower:
     """That part of `frame`. A text model's is empty."""
 
@@ -53,14 +59,10 @@ class Tower:
             tensor = self._tensors.read(name).to(self._device).float()
             if not tensor.sum().isfinite():
                 raise InputError(f"{name} holds NaN or infinity.", "Use a checkpoint that runs with finite values.")
-            self._assign(name, tensor)
+            assign(self._frame, name, tensor)
 
     def _drop(self, names: list[str], *_: Any) -> None:
         """What stands in takes no memory, and has the shape and the device that the class may ask for."""
         blank = torch.tensor(torch.nan, device=self._device)
         for name in names:
-            self._assign(name, blank.expand_as(self._frame.get_parameter(name)))
-
-    def _assign(self, name: str, tensor: Tensor) -> None:
-        path, _, last = name.rpartition(".")
-        setattr(self._frame.get_submodule(path), last, nn.Parameter(tensor, requires_grad=False))
+            assign(self._frame, name, blank.expand_as(self._frame.get_parameter(name)))

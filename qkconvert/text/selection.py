@@ -110,10 +110,10 @@ class Selector:
                 f"{data} gives {found:,} tokens, and at least {needed:,} are needed, the self-check's included.",
                 "Add text, or leave out --data to use the built-in text.",
             )
-        # Always the data's start is held out, so that no later fit or healing of another length ever trains on it.
         taken = [window for window, length in zip(own.windows[held:], asked, strict=False) if len(window.ids) == length]
         rest = list((Counter(lengths) - Counter(len(window.ids) for window in taken)).elements()) or lengths
         windows = own.windows[held:] + mixed_windows(self.packer, rest, seed)
+        # Always the data's start is held out, so that no later fit or healing of another length ever trains on it.
         return replace(own, windows=windows, held_out=own.windows[:held] + self._built_in_held_out())
 
     def _read(self, data: str, lengths: Iterable[int], as_given: bool = False) -> Corpus:

@@ -115,5 +115,7 @@ def count_tokens(windows: Iterable[Window]) -> int:
 
 
 def digest(windows: Sequence[Window]) -> str:
-    tensors = (tensor for window in windows for tensor in (window.ids, *window.pictures.values()))
-    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()[:16]
+    hashed = hashlib.sha256()
+    for tensor in (tensor for window in windows for tensor in (window.ids, *window.pictures.values())):
+        hashed.update(tensor.contiguous().numpy().data)
+    return hashed.hexdigest()[:16]
