@@ -46,8 +46,8 @@ def main():
     archive = subprocess.run(["git", "archive", options.before], cwd=ROOT, capture_output=True, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(out / "code", filter="data")
-    now = measure(ROOT, source, out / "now", "--device", options.device)
     before = measure(out / "code", source, out / "before", "--device", options.device)
+    now = measure(ROOT, source, out / "now", "--device", options.device)
     clock, cpu, peak = (new / old for new, old in zip(now, before, strict=True))
     print(f"now over before: {clock:.2f} on the clock, {cpu:.2f} of CPU, {peak:.2f} of memory")
 
