@@ -70,6 +70,9 @@ def convert(
     headroom: Annotated[
         float, Option(metavar="X", help="More lowers KL and raises the logit ceiling.")
     ] = DEFAULT_HEADROOM,
+    bias: Annotated[
+        bool, Option("--bias", help="Add biases to attention. It lowers KL, but mlx-lm can't load the result.")
+    ] = False,
     max_logit: Annotated[
         str | None, Option(metavar="X|auto", help="Cool the heads that have run away, so that no logit can pass X.")
     ] = None,

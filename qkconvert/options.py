@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from .errors import InputError, did_you_mean
 
@@ -66,6 +66,14 @@ class FitOptions(TextOptions):
     init: Init = "ballast"
     headroom: Annotated[Number, Field(ge=1, le=100)] = DEFAULT_HEADROOM
     max_logit: Annotated[Number, Field(ge=1)] | Literal["auto"] | None = None
+    bias: bool = False
+
+    @field_validator("bias")
+    @classmethod
+    def _needs_ballast(cls, bias: bool, so_far: ValidationInfo) -> bool:
+        if bias and so_far.data.get("init") != "ballast":
+            raise ValueError("It serves only the ballast, so leave out this or --init")
+        return bias
 
     def limit(self, default: float) -> float | None:
         """`rms` and `ones` are asked for in the knowledge that they change the model."""

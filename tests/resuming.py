@@ -61,7 +61,7 @@ def assert_carried(before, after):
     assert {name for name in after if "_norm." in name}
     for name, state in after.items():
         assert state["step"] == before["model.norm.weight"]["step"]
-        if "q_proj" in name or "k_proj" in name:
+        if name in before and ("q_proj" in name or "k_proj" in name):
             assert not torch.equal(state["exp_avg"], before[name]["exp_avg"])
         elif name in before:
             torch.testing.assert_close(state, before[name], rtol=0, atol=0)

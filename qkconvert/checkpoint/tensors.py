@@ -71,9 +71,12 @@ class Edited(Tensors):
 
 
 class Translated(Edited):
-    """A source's tensors as its target class holds them, rounded as they will be saved. The norms are still absent."""
+    """A source's tensors as its target class holds them, rounded as they will be saved. The norms are still absent.
 
-    def __init__(self, source: Tensors, architecture: Architecture) -> None:
+    Biases on q, k and v that only `target` has are zeros.
+    """
+
+    def __init__(self, source: Tensors, architecture: Architecture, target: Architecture | None = None) -> None:
         self.derived: dict[str, Derived] = {}
         for name in source.entries:
             self.derived |= architecture.derive(name) or ({name: Derived(name)} if name in source.unrounded else {})
@@ -82,6 +85,9 @@ class Translated(Edited):
             entry = source.entries[how.source]
             shape = how(torch.empty(entry.shape, device="meta")).shape
             made[name] = Spec(tuple(shape), entry.dtype), partial(self._derive, name)
+        self.added_biases = _added_biases(source, architecture, target) if target else {}
+        for name, spec in self.added_biases.items():
+            made[name] = spec, partial(torch.zeros, spec.shape, dtype=spec.dtype)
         super().__init__(source, made)
         consumed = {how.source for how in self.derived.values()} - self.derived.keys()
         self.entries = {name: entry for name, entry in self.entries.items() if name not in consumed}
@@ -98,3 +104,14 @@ class Translated(Edited):
     def _derive(self, name: str) -> Tensor:
         how = self.derived[name]
         return how(self.base.read(how.source)).to(self.entries[name].dtype)
+
+
+def _added_biases(source: Tensors, architecture: Architecture, target: Architecture) -> dict[str, Spec]:
+    if architecture.has_qk_bias or not target.has_qk_bias:
+        return {}
+    paths = map(target.attention_path, range(target.depth))
+    return {
+        name: Spec(tuple(target.skeleton.get_parameter(name).shape), source.entries[f"{path}o_proj.weight"].dtype)
+        for path in paths
+        for name in (f"{path}{side}_proj.bias" for side in "qkv")
+    }

@@ -53,8 +53,10 @@ def recorded_cooling(converted: Checkpoint) -> RecordedCooling | None:
 
 def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
     """The config keys that the conversion should have set otherwise. Raises if the two aren't even of one shape."""
-    expected, found = resolve(converted_fields(source.architecture, source.raw_config, "qwen3")), converted.architecture
-    keys = [key for key in translate(source.architecture) if key not in _INCIDENTAL]
+    found, translated = converted.architecture, translate(source.architecture)
+    bias = found.has_qk_bias and "attention_bias" in translated and not source.architecture.is_target
+    expected = resolve(converted_fields(source.architecture, source.raw_config, "qwen3", bias))
+    keys = [key for key in translated if key not in _INCIDENTAL]
     changed = [key for key in keys if _setting(expected.text, key) != _setting(found.text, key)]
     if expected.is_wrapper and found.is_wrapper:
         changed += _changed_around_the_text(expected.config, found.config)
@@ -92,7 +94,7 @@ def _may_change(name: str) -> bool:
 def changed_tensors(source: Checkpoint, converted: Checkpoint) -> Iterator[str]:
     """Among those that neither converting nor healing changes."""
     architecture, cpu = converted.architecture, torch.device("cpu")
-    expected = Translated(source.tensors, source.architecture)
+    expected = Translated(source.tensors, source.architecture, architecture)
     sides = [Model(architecture, tensors, cpu) for tensors in (expected, converted.tensors)]
     shapes = architecture.skeleton.state_dict()
     for name in dict.fromkeys([*shapes, *map(fused_name, expected.entries)]):

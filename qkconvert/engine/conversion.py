@@ -58,7 +58,7 @@ class Conversion:
         if source.architecture.has_qk_norm:  # it keeps the norms that it has
             options = options.model_copy(update={"style": source.architecture.style, "init": "ballast"})
         self._source, self._corpus, self._options = source, corpus, options
-        self._translated = Translated(source.tensors, source.architecture)
+        self._translated = Translated(source.tensors, source.architecture, target)
         self._target = Model(target, self._translated, source.device)
         self._cap = self._choose_cap(scratch)
         self._walk, self._kept = Walk("Converting layers", source, scratch), Kept(scratch, target)

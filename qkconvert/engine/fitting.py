@@ -100,7 +100,9 @@ class LayerFit:
     def _by_head(self, projection: str) -> Tensor:
         """[heads, head size, inputs], with any bias as the last column."""
         weight = self._plain(f"{projection}.weight")
-        if self._has_bias:
+        if f"{self._path}{projection}.bias" in self._translated.added_biases:
+            weight = nn.functional.pad(weight, (0, 1))
+        elif self._has_bias:
             weight = torch.cat([weight, self._plain(f"{projection}.bias")[:, None]], 1)
         return weight.unflatten(0, (-1, self._architecture.head_dim))
 

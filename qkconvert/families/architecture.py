@@ -130,6 +130,10 @@ class Architecture:
         return bool(self.norms_of(self.layers_of(self.skeleton)[-1].self_attn))
 
     @property
+    def has_qk_bias(self) -> bool:
+        return getattr(getattr(self.layers_of(self.skeleton)[-1].self_attn, "q_proj", None), "bias", None) is not None
+
+    @property
     def head_counts(self) -> tuple[int, int]:
         heads = self.text.num_attention_heads
         return heads, getattr(self.text, "num_key_value_heads", None) or heads

@@ -32,14 +32,17 @@ def foreign_keys(source: Architecture, raw: Fields) -> Fields:
     return {} if source.is_wrapper else _untranslated(source, raw)
 
 
-def converted_fields(source: Architecture, raw: Fields, style: str) -> Fields:
-    """`raw` is the source's config as it is stored."""
+def converted_fields(source: Architecture, raw: Fields, style: str, bias: bool = False) -> Fields:
+    """`raw` is the source's config as it is stored. `bias` asks for biases on q, k and v, if it has none."""
+    bias &= not source.has_qk_bias
     if source.is_target:
+        if bias:
+            raise NoTargetError("it has its norms already, and keeps its config. Leave out --bias")
         return raw
     if source.is_wrapper:
-        return _with_classes(_wrapper_fields(source, raw, style), source.task)
+        return _with_classes(_wrapper_fields(source, raw, style, bias), source.task)
     labels = {key: raw[key] for key in _LABELS if key in raw}
-    return _with_classes(_text_fields(source, raw, style) | labels, source.task)
+    return _with_classes(_text_fields(source, raw, style, bias) | labels, source.task)
 
 
 def _untranslated(source: Architecture, raw: Fields) -> Fields:
@@ -47,8 +50,12 @@ def _untranslated(source: Architecture, raw: Fields) -> Fields:
     return {key: value for key, value in raw.items() if key not in known and not key.startswith("_")}
 
 
-def _text_fields(source: Architecture, raw: Fields, style: str) -> Fields:
+def _text_fields(source: Architecture, raw: Fields, style: str, bias: bool) -> Fields:
     fields = translate(source) | _untranslated(source, raw)
+    if bias:
+        if "attention_bias" not in fields:
+            raise NoTargetError(f"its one exact target, {fields['model_type']}, has no biases. Leave out --bias")
+        fields["attention_bias"] = True
     if style == "qwen3":
         return (
             fields if fields["model_type"].startswith(OURS) else _window_stated_once(_rope_for_transformers_4(fields))
@@ -58,10 +65,10 @@ def _text_fields(source: Architecture, raw: Fields, style: str) -> Fields:
     return _window_stated_once(fields | modeling.config_fields(style, has_experts="num_experts" in fields))
 
 
-def _wrapper_fields(source: Architecture, raw: Fields, style: str) -> Fields:
+def _wrapper_fields(source: Architecture, raw: Fields, style: str, bias: bool) -> Fields:
     """The same wrapper around the converted language model. If that is a class of ours, so is the wrapper."""
     tied = {"tie_word_embeddings": source.config.tie_word_embeddings}  # only the outer one counts
-    text = _text_fields(source, raw.get("text_config") or {}, style) | tied
+    text = _text_fields(source, raw.get("text_config") or {}, style, bias) | tied
     kind = source.config.model_type
     if not text["model_type"].startswith(OURS):
         text = _with_classes(text, LANGUAGE_MODEL)  # which vLLM builds it by

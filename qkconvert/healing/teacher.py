@@ -23,7 +23,8 @@ class Teacher:
     ) -> None:
         self._pictures = pictures
         self._source, self._student = (Model(c.architecture, c.tensors, device) for c in (source, student))
-        self._translated, self._cooling = Translated(source.tensors, source.architecture), recorded_cooling(student)
+        self._translated = Translated(source.tensors, source.architecture, student.architecture)
+        self._cooling = recorded_cooling(student)
         self.gain_offset, self.is_cooled = student.architecture.family.gain_offset, self._cooling is not None
 
     def answers(self, windows: Sequence[Window], scratch: Path, visible: bool) -> Iterator[Tensor]:

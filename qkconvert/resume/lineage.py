@@ -18,7 +18,7 @@ class Lineage:
         self.origins: dict[str, Derived] = {}
         for name in self.source:
             self.origins |= source.derive(name) or {name: Derived(name)}
-        self.new = [name for name in self.target if name not in self.origins]  # the gains, and Qwen2's o_proj.bias
+        self.new = [name for name in self.target if name not in self.origins]  # the gains, and any biases
 
     def peers(self, name: str) -> list[str]:
         """The old parameters of its layer that a training script would treat like this new one."""

@@ -40,7 +40,7 @@ class LiveOptimizer:
         lineage, settings = Lineage(source, target), self.optimizer.param_groups
         old = [[self.names[p] for p in group["params"] if p in self.names] for group in settings]
         groups = regroup(old, settings, lineage)
-        biases = [name for name in lineage.new if not is_gain(name)]
+        biases = [name for name in lineage.new if name.endswith("o_proj.bias")]
         planned = Moments(lineage, target, converted).translate(self.states)
         states = map_leaves({n: s for n, s in planned.items() if n not in biases}, Lazy, lambda lazy: lazy.load())
 

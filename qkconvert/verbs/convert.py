@@ -48,6 +48,7 @@ def convert(
     style: Style = "qwen3",
     init: Init = "ballast",
     headroom: float = DEFAULT_HEADROOM,
+    bias: bool = False,
     max_logit: float | Literal["auto"] | None = None,
     data: Name | None = None,
     tokens: int | None = None,
@@ -69,7 +70,7 @@ def convert(
     the output is kept either way. A dry run returns the plan and writes nothing. Bad input raises `InputError`.
     """
     text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
-    options = FitOptions.checked(style=style, init=init, headroom=headroom, max_logit=max_logit, **text)
+    options = FitOptions.checked(style=style, init=init, headroom=headroom, bias=bias, max_logit=max_logit, **text)
     healing = load_recipe(recipe) if heal or recipe is not None else None
     if healing and os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("Conversion runs in one process.", "Convert first, then launch `heal` on the result.")
@@ -117,8 +118,9 @@ class _Work:
         return SavedRun(self.source, resolve(self.fields()), self.out)
 
     def fields(self) -> Fields:
-        with without_target(self.source.name):
-            return converted_fields(self.source.architecture, self.source.raw_config, self.options.style)
+        source, options = self.source, self.options
+        with without_target(source.name):
+            return converted_fields(source.architecture, source.raw_config, options.style, options.bias)
 
     def plan(self, out: Path, dry_run: bool) -> Plan:
         source, corpus = self.source, self.corpus

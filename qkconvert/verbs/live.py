@@ -85,6 +85,9 @@ def install(model: PreTrainedModel, target: Architecture, tensors: Mapping[str, 
     changed = {name: parameter for name, parameter in model.named_parameters() if name in tensors}
     with _all_or_nothing(model, changed):
         _become(model, twin)
+        for name in tensors.keys() - dict(model.named_parameters(remove_duplicate=False)):  # biases that it lacked
+            linear: Any = model.get_submodule(name.removesuffix(".bias"))
+            linear.bias = nn.Parameter(linear.weight.new_empty(len(tensors[name])), linear.weight.requires_grad)
         for name, parameter in model.named_parameters():
             if name in tensors:
                 _set(parameter, tensors[name])

@@ -31,6 +31,7 @@ def patch(
     style: Style = "qwen3",
     init: Init = "ballast",
     headroom: float = DEFAULT_HEADROOM,
+    bias: bool = False,
     max_logit: float | Literal["auto"] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     data: Name | None = None,
@@ -46,7 +47,7 @@ def patch(
     For a vision-language model, pass its processor as the `tokenizer`.
     """
     text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
-    options = FitOptions.checked(style=style, init=init, headroom=headroom, max_logit=max_logit, **text)
+    options = FitOptions.checked(style=style, init=init, headroom=headroom, bias=bias, max_logit=max_logit, **text)
     architecture = check_patchable(model, may_have_norms=max_logit is not None)
     processor, tokenizer = split_processor(tokenizer)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
@@ -57,7 +58,7 @@ def patch(
 
     with plain_torch(device), scratch_folder() as scratch:
         with without_target("The model"):
-            fields = converted_fields(architecture, architecture.config.to_diff_dict(), style)
+            fields = converted_fields(architecture, architecture.config.to_diff_dict(), style, options.bias)
         corpus = select(tokenizer, architecture, options, lambda: origins(model, tokenizer), processor).for_fit()
         for warning in corpus.warnings:
             warn(warning)

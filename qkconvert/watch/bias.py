@@ -1,4 +1,4 @@
-"""Hold a converted Qwen2's `o_proj.bias` at zero. Only Qwen3's class has one, and vLLM drops it without a word."""
+"""Hold at zero an `o_proj.bias` that Qwen3's class adds beside those of q, k and v. vLLM drops it without a word."""
 
 from pathlib import Path
 
