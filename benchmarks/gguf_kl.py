@@ -1,10 +1,12 @@
 """Turn a source and its conversion into GGUF files, and compare them with llama.cpp's own KL tool.
 
     python benchmarks/gguf_kl.py TEXT SOURCE CONVERTED --converter convert_hf_to_gguf.py [--types F16 Q8_0]
+                                 [--windows 4] [--length 512] [--relabel] [--flags "--rope-scaling yarn"]
 
 SOURCE and CONVERTED are folders. `llama-perplexity` and `llama-quantize` must be on PATH, as from conda-forge's
 llama.cpp. That package lacks the converter, which is in llama.cpp's sources and needs `pip install sentencepiece`.
-Every KL is against the source in F16, over the second half of each window.
+Every KL is against the source in F16, over the second half of each window. `--relabel` passes the converted file
+through scripts/relabel_gguf.py, and `--flags` are given to llama.cpp for that file alone.
 """
 
 import argparse
@@ -12,8 +14,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
-WINDOWS, LENGTH = 4, 512
+RELABEL = Path(__file__).parents[1] / "scripts/relabel_gguf.py"
 
 
 def run(*command):
@@ -29,19 +32,26 @@ def main():
         parser.add_argument(name)
     parser.add_argument("--converter", required=True)
     parser.add_argument("--types", nargs="+", default=["F16", "Q8_0", "Q4_K_M"])
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--relabel", action="store_true")
+    parser.add_argument("--flags", default="")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        perplexity = ["llama-perplexity", "--file", options.text, "--ctx-size", LENGTH, "--chunks", WINDOWS]
-        perplexity += ["--kl-divergence-base", f"{scratch}/logits"]
-        full, rounded = f"{scratch}/full.gguf", f"{scratch}/rounded.gguf"
-        for role in ("source", "converted"):
+        perplexity = ["llama-perplexity", "--file", options.text, "--kl-divergence-base", f"{scratch}/logits"]
+        perplexity += ["--ctx-size", options.length, "--chunks", options.windows]
+        for role, flags in (("source", []), ("converted", options.flags.split())):
+            full, rounded = f"{scratch}/{role}.gguf", f"{scratch}/rounded.gguf"
             run(sys.executable, options.converter, getattr(options, role), "--outtype", "f16", "--outfile", full)
             if role == "source":
                 run(*perplexity, "--model", full)
-            for kind in options.types:
+            elif options.relabel:
+                run(sys.executable, RELABEL, options.converted, full, f"{scratch}/relabelled.gguf")
+                full = f"{scratch}/relabelled.gguf"
+            for kind in (kind for kind in options.types if (role, kind) != ("source", "F16")):
                 run("llama-quantize", full, rounded, kind)
-                output = run(*perplexity, "--model", rounded, "--kl-divergence")
+                output = run(*perplexity, *flags, "--model", rounded, "--kl-divergence")
                 kl = float(re.search(r"Mean\s+KLD:\s+(\S+)", output)[1])
                 print(f"{role}, {kind}: KL {kl:.4f}", flush=True)
 

@@ -57,7 +57,21 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def return_freed_memory() -> None:
-    """glibc keeps the holes between small tensors for itself, and over many layers they come to a gigabyte."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+class _Heap:
+    """glibc keeps the holes between small tensors for itself, and within one wide layer they can come to gigabytes."""
+
+    _SLACK = 2**28  # returning memory costs page faults later, so it waits for this much growth
+
+    def __init__(self) -> None:
+        self._trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
+        self._lowest = 0
+
+    def __call__(self) -> None:
+        resident = psutil.Process().memory_info().rss
+        self._lowest = min(self._lowest, resident)
+        if self._trim and resident > self._lowest + self._SLACK:
+            self._trim(0)
+            self._lowest = psutil.Process().memory_info().rss
+
+
+return_freed_memory = _Heap()

@@ -3,5 +3,3 @@
 format_version: 1
 tokens: 24576
 seq_len: 256
-generated_share: 0  # generating is slow on a CPU, and the built-in text covers this many tokens
-evaluations: 1

@@ -18,6 +18,7 @@ import qkconvert
 from qkconvert.checkpoint.folder import open_checkpoint
 from qkconvert.healing import healer as healing
 from qkconvert.healing import student
+from qkconvert.healing.matching import relative_error
 from qkconvert.healing.recipes import FOLDER, shipped_names
 
 SHORT = {"tokens": 4096, "seq_len": 64, "batch_windows": 3, "rank": 4, "save_every": 4, "attention_share": 0.6}
@@ -58,7 +59,7 @@ def test_healing_lowers_kl_and_the_adapter_gives_the_merged_model(source_of, con
 @pytest.mark.parametrize("attention_share", [0, 1])
 def test_either_loss_heals_alone(converted_of, out, recipe, attention_share):
     report = qkconvert.heal(
-        converted_of(init="ones"), out, recipe=recipe(attention_share=attention_share, learning_rate=0.05)
+        converted_of(init="ones"), out, recipe=recipe(attention_share=attention_share, learning_rate=0.15)
     )
     assert report.kl < 0.9 * report.healing[0].kl_before
 
@@ -198,3 +199,18 @@ def test_the_teacher_must_be_the_source(source, converted_of, tmp_path, out, rec
     tiny.edit_tensors(source, lambda stored: stored["model.layers.1.self_attn.k_proj.weight"].mul_(2))
     assert "is not the model" in refused("heal", converted_of(), "--out", out, "--teacher", source)
     assert "inside the input" in refused("heal", bare, "--out", source, "--teacher", source, "--overwrite")
+
+
+def test_a_damped_outlier_pulls_no_harder_than_a_lesser_one():
+    wanted, pulls = torch.ones(1, 200, 4), {}
+    for damped in (False, True):
+        given = (wanted + torch.tensor([10, 1, *[0] * 198])[:, None]).requires_grad_()
+        relative_error(given, wanted, damped).backward()
+        pulls[damped] = (given.grad[0, 0, 0] / given.grad[0, 1, 0]).item()
+    assert pulls == pytest.approx({False: 10, True: 1}, rel=0.05)
+
+
+def test_it_starts_from_the_kl_that_the_conversion_printed(converted_of, out, recipe):
+    report = qkconvert.heal(converted_of(), out, recipe=recipe(tokens=256))
+    printed = json.loads((converted_of() / "qkconvert.json").read_text())["kl"]
+    assert report.healing[0].kl_before == pytest.approx(printed, rel=1e-3)

@@ -81,3 +81,8 @@ def test_a_run_outlives_copied_files_and_a_release_with_other_text(tmp_path, out
     monkeypatch.setattr(builtin, "_SHARES", {"code": 1})
     qkconvert.heal(shutil.copytree(V1 / "converted", tmp_path / "copy", copy_function=shutil.copy), out, **arguments)
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole" / "model.safetensors").read_bytes()
+
+
+def test_a_stored_record_says_how_it_was_healed():
+    recipe = read_record(V1 / "healed/qkconvert.json").healing[0].recipe
+    assert (recipe.optimizer, recipe.damp_outliers) == ("adam", False)

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from ..checkpoint.tensors import Edited, Translated
-from ..devices import fast_matmuls, return_freed_memory
+from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import Architecture, fused_name
 from ..families.family import Fields
@@ -88,7 +88,6 @@ class Conversion:
 
     def _convert_layer(self, layer: Layer) -> _Note:
         fitted, cooling = self._fit(layer)
-        return_freed_memory()
         saved = self._as_saved(layer, fitted)
         self._kept.add(layer.index, saved, fitted.maps)
         q_channels, k_channels = (c[:1] if len(set(c)) == 1 else c for c in fitted.channels)

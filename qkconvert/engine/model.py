@@ -16,6 +16,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ..checkpoint.tensors import Tensors
+from ..devices import return_freed_memory
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
 from ..results.record import LayerCooling
@@ -91,6 +92,7 @@ class Model:
             return
         start, bias = 0, head.replace("weight", "bias")
         for rows in self.tensors.row_blocks(head if head in self.tensors else self.architecture.embedding):
+            return_freed_memory()
             self._assign(head, rows)
             if bias in self.tensors:
                 self._assign(bias, self.tensors.read(bias)[start : start + len(rows)])

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..devices import return_freed_memory
 from ..text.windows import Window
 from .attention import Observer
 from .model import Call, Layer, Model
@@ -46,6 +47,7 @@ class Stream:
 
     def read_batch(self, batch: range) -> Tensor:
         """[windows, tokens, hidden], on the device. It may be the store's own memory, and last only until `advance`."""
+        return_freed_memory()  # every loop over the text passes here
         return self.store.read(self._span(batch)).to(self.model.device).unflatten(0, (len(batch), -1))
 
     def read(self, window: int) -> Tensor:

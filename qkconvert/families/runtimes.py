@@ -1,46 +1,89 @@
 """What each runtime gets wrong with a converted model. docs/runtimes.md says how each row is known."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "mlx-lm")
-_ONLY_READ = ("vLLM", "SGLang")
+from .family import Fields
+
+RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "Ollama", "mlx-lm")
+_OTHERS, _GGUF, _ONLY_READ = RUNTIMES[1:], ("llama.cpp", "Ollama"), ("vLLM", "SGLang")
+_RELABEL = ", unless qkconvert's scripts/relabel_gguf.py has rewritten the GGUF file"
+
+_Problem = tuple[str, tuple[str, ...]]  # what goes wrong, and in which runtimes
 
 
-def runtime_problems(config: dict[str, Any], stores_output_bias: bool) -> dict[str, list[str]]:
+@dataclass(frozen=True)
+class Traits:
+    """Of the files that go with a config."""
+
+    stores_output_bias: bool
+    splits_like_qwen: bool  # into the pieces within which tokens merge
+    is_sentencepiece: bool
+    has_sentencepiece_file: bool
+    marks_first_word: bool  # as if a space came before the text
+
+
+def runtime_problems(config: Fields, traits: Traits) -> dict[str, list[str]]:
     """For each runtime, what it gets wrong with this converted config. The list is empty if no fault is known."""
-    problems: dict[str, list[str]] = {runtime: [] for runtime in RUNTIMES}
+    found = list(_of_class(config)) or [*_of_weights(config, traits), *_of_positions(config), *_of_text(config, traits)]
+    return {runtime: [problem for problem, where in found if runtime in where] for runtime in RUNTIMES}
 
-    def add(problem: str, *runtimes: str) -> None:
-        for runtime in runtimes:
-            problems[runtime].append(problem)
 
+def _of_class(config: Fields) -> Iterator[_Problem]:
+    unchecked = f"is unchecked with this use of {config['architectures'][0]}"
     if "auto_map" in config:
-        add("has no class for this model", *RUNTIMES[1:])
-        return problems
-    if config["model_type"] in ("idefics3", "smolvlm"):
-        add("builds a Llama whatever the config says, so it can't serve this model", "vLLM")
-        add(f"is unchecked with this use of {config['architectures'][0]}", *RUNTIMES[2:])
-        return problems
-    if config["model_type"] not in ("qwen3", "qwen3_moe") or not config["architectures"][0].endswith("ForCausalLM"):
-        add(f"is unchecked with this use of {config['architectures'][0]}", *RUNTIMES[1:])
-        return problems
+        yield "has no class for this model", _OTHERS
+    elif config["model_type"] in ("idefics3", "smolvlm"):
+        yield "builds a Llama whatever the config says, so it can't serve this model", ("vLLM",)
+        yield unchecked, _OTHERS[1:]
+    elif config["architectures"][0] not in ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"):
+        yield unchecked, _OTHERS
+
+
+def _of_weights(config: Fields, traits: Traits) -> Iterator[_Problem]:
     if config.get("attention_bias"):
-        add("fails to load attention biases", "mlx-lm")
-    if stores_output_bias:
-        add("silently drops o_proj.bias", "vLLM")
-        add("fails to load o_proj.bias", "llama.cpp")
-    if config["model_type"] == "qwen3_moe" and config.get("tie_word_embeddings"):
-        add("silently mishandles tied embeddings beside experts", "SGLang")
-    rope = (config.get("rope_parameters") or config.get("rope_scaling") or {}).get("rope_type", "default")
-    if rope == "llama3":
-        add("silently ignores llama3 RoPE scaling", "llama.cpp", *["mlx-lm"] * ("moe" in config["model_type"]))
-    elif rope != "default":
-        add(f"is unchecked with {rope} RoPE scaling", *RUNTIMES[1:])
-    if config.get("use_sliding_window") and config["sliding_window"] < config["max_position_embeddings"]:
-        add(f"silently ignores the sliding window of {config['sliding_window']:,} tokens", *RUNTIMES[2:])
-        if len(set(config.get("layer_types") or ())) > 1 or config.get("max_window_layers"):
-            add("silently ignores a sliding window that only some layers have", "vLLM")
-    return problems
+        yield "fails to load attention biases", ("mlx-lm",)
+    if traits.stores_output_bias:
+        yield "silently drops o_proj.bias", ("vLLM",)
+        yield "fails to load o_proj.bias", _GGUF
+    if _has_experts(config) and config.get("tie_word_embeddings"):
+        yield "silently mishandles tied embeddings beside experts", ("SGLang",)
+
+
+def _of_positions(config: Fields) -> Iterator[_Problem]:
+    rope: dict[str, Any] = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    kind = rope.get("rope_type", "default")
+    slides = config.get("use_sliding_window") and config["sliding_window"] < config["max_position_embeddings"]
+    only_some = slides and (len(set(config.get("layer_types") or ())) > 1 or config.get("max_window_layers"))
+    remedy = _RELABEL if kind in ("default", "llama3") and not (only_some or _has_experts(config)) else ""
+    if kind == "llama3":
+        yield f"silently ignores llama3 RoPE scaling{remedy}", ("llama.cpp",)
+        yield "silently ignores llama3 RoPE scaling", ("Ollama", "mlx-lm") if _has_experts(config) else ("Ollama",)
+    elif kind != "default":
+        yield f"is unchecked with {kind} RoPE scaling", _OTHERS
+    if slides:
+        ignores = f"silently ignores the sliding window of {config['sliding_window']:,} tokens"
+        yield ignores + remedy, ("llama.cpp",)
+        yield ignores, ("SGLang", "Ollama", "mlx-lm")
+    if only_some:
+        yield "silently ignores a sliding window that only some layers have", ("vLLM",)
+
+
+def _of_text(config: Fields, traits: Traits) -> Iterator[_Problem]:
+    if traits.is_sentencepiece and _has_experts(config):
+        yield "can't export a SentencePiece vocabulary beside experts", _GGUF
+    elif traits.is_sentencepiece and not traits.has_sentencepiece_file:
+        yield "can't export a SentencePiece vocabulary without its tokenizer.model", _GGUF
+    elif not traits.splits_like_qwen:
+        yield "silently splits text as Qwen's tokenizer does, which this model's doesn't", ("Ollama",)
+        if traits.is_sentencepiece and not traits.marks_first_word:
+            flag = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
+            yield f"silently puts a space before the text, unless it is given {flag}", ("llama.cpp",)
+
+
+def _has_experts(config: Fields) -> bool:
+    return bool(config["model_type"] == "qwen3_moe")
 
 
 def verdict(runtime: str, problems: list[str]) -> str:

@@ -1,5 +1,6 @@
 """The recipe as it applies to one model, and the text. Saved, it lets a run end as it began under any later release."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..text.windows import Window, count_tokens
 from .lessons import TOKENS_PER_PASS
 from .student import training_dtype
 
-_RATE_TIMES_WIDTH, _MAX_RATE = 1.2, 1e-2
+_RATE_TIMES_WIDTH = 1.2
 _MOST_STEPS = 10**6
 _FILE = "course.safetensors"
 
@@ -47,11 +48,10 @@ class Course:
         if recipe.tokens > _MOST_STEPS * recipe.batch_windows * recipe.seq_len:
             cause = f"{recipe.tokens:,} tokens would take more than the limit of {_MOST_STEPS:,} steps."
             raise InputError(cause, "Lower --tokens, or raise the recipe's batch_windows.")
-        rate = recipe.learning_rate or min(_MAX_RATE, _RATE_TIMES_WIDTH / config.hidden_size)
+        rate = recipe.learning_rate or _RATE_TIMES_WIDTH / config.hidden_size
         length = min(recipe.seq_len, config.max_position_embeddings)
         recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
-        selector = selector_for(source, TextOptions(data=data, seq_len=length))
-        corpus = selector.for_healing(recipe.tokens, recipe.seed)
+        corpus = selector_for(source, TextOptions(data=data)).for_healing(recipe.tokens, length, recipe.seed)
         asked = {"recipe": name and Path(name).name, "data": data, "tokens": tokens}
         generated = 0 if data else round(recipe.generated_share * len(corpus.windows))
         evaluated = [window for window in corpus.held_out if not window.answers and window.origin != "pictures"]
@@ -80,7 +80,7 @@ class Course:
             notes, evaluated = file.metadata(), range(len(file.offset_keys()) - 1)
             return replace(
                 self,
-                recipe=Recipe.model_validate_json(notes["recipe"]),
+                recipe=Recipe.as_run(json.loads(notes["recipe"])),
                 windows=[Window(ids, "saved") for ids in file.get_tensor("windows")],
                 generated_windows=int(notes["generated_windows"]),
                 evaluated=[Window(file.get_tensor(f"evaluated {number}"), "saved") for number in evaluated],

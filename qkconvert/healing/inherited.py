@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from ..errors import InputError
+from ..options import BEFORE_THEIR_KEYS
 from ..output.staging import Stage
 from ..progress import warn
 from ..text.windows import Window
@@ -20,7 +21,7 @@ _ROUNDING = 0.05  # it may have begun on another device, in another precision
 
 
 def inherited_course(course: Course, stage: Stage) -> Course:
-    """Its own rank, window length and held-out text. The rest is this command's."""
+    """Its own rank, optimiser, window length and held-out text. The rest is this command's."""
     trained = load_state(stage.state)["trained"]
     count = len(list(stage.state.glob("held-out-*.safetensors")))
     evaluated = [Window(_lesson(stage, number)["ids"], "saved") for number in range(count)]
@@ -33,7 +34,7 @@ def inherited_course(course: Course, stage: Stage) -> Course:
         if length == course.recipe.seq_len
         else [Window(w, "saved") for w in ids.unfold(0, length, length)]
     )
-    recipe = course.recipe.model_copy(update={"rank": rank, "seq_len": length})
+    recipe = course.recipe.model_copy(update={"rank": rank, "seq_len": length} | BEFORE_THEIR_KEYS)
     return replace(course, recipe=recipe, windows=windows, evaluated=evaluated)
 
 

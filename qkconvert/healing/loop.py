@@ -19,6 +19,7 @@ from ..progress import progress, warn
 from ..text.windows import Window
 from .lessons import Lessons
 from .matching import AttentionMatching
+from .muon import optimizer_for
 from .schedule import Step, schedule
 from .student import Gains, Head
 from .teacher import Teacher
@@ -45,9 +46,9 @@ class Trainer:
     ) -> None:
         self.accelerator, self.head, self._teacher, self._recipe = accelerator, head, teacher, recipe
         self.lessons, self._saved = Lessons(folder, accelerator), folder / TRAINER_FILE
-        self._matching = AttentionMatching(trunk, teacher)
-        trainable = [parameter for parameter in trunk.parameters() if parameter.requires_grad]
-        self.trunk, self._optimizer = accelerator.prepare(trunk.eval(), torch.optim.Adam(trainable, betas=(0.9, 0.99)))
+        self._matching = AttentionMatching(trunk, teacher, recipe.damp_outliers)
+        optimizer = optimizer_for(trunk.named_parameters(), recipe, teacher.head_dim)
+        self.trunk, self._optimizer = accelerator.prepare(trunk.eval(), optimizer)
         self._gains = Gains(self.trunk, teacher.gain_offset, may_grow=not teacher.is_cooled)
 
     def train(self, windows: list[Window], held_out: list[Window]) -> History:
@@ -98,7 +99,8 @@ class Trainer:
         self._gains.hold_ballast()
         if step.starts_phase:  # the other loss's gradients had another scale
             self._optimizer.state.clear()
-        self._optimizer.param_groups[0]["lr"] = (self._recipe.learning_rate or 0) * step.rate_factor
+        for group in self._optimizer.param_groups:
+            group["lr"] = (self._recipe.learning_rate or 0) * step.rate_factor
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._gains.hold_ceiling()

@@ -26,6 +26,7 @@ class Teacher:
         self._translated = Translated(source.tensors, source.architecture, student.architecture)
         self._cooling = recorded_cooling(student)
         self.gain_offset, self.is_cooled = student.architecture.family.gain_offset, self._cooling is not None
+        self.head_dim = student.architecture.head_dim
 
     def answers(self, windows: Sequence[Window], scratch: Path, visible: bool) -> Iterator[Tensor]:
         """For each window, what the student's head should be given: [tokens, hidden]."""

@@ -8,6 +8,7 @@ import yaml
 
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location, is_repo_id
+from ..checkpoint.traits import traits_of
 from ..families.runtimes import runtime_problems, verdict
 from ..progress import printable
 from ..results.record import RECORD_FILE, Report
@@ -25,8 +26,7 @@ def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[st
         metadata.pop("base_model", None)
     task = origin.architecture.task
     metadata |= {"library_name": "transformers", "pipeline_tag": task.pipeline, "tags": ["qk-norm", "qkconvert"]}
-    stores_output_bias = origin.stores_output_bias
-    runtimes = runtime_problems(config, stores_output_bias)
+    runtimes = runtime_problems(config, traits_of(origin))
     trust = ", trust_remote_code=True" if "auto_map" in config else ""
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
@@ -43,7 +43,7 @@ def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[st
         "## Runtimes",
         _table(("Runtime", "Verdict"), [(name, verdict(name, problems)) for name, problems in runtimes.items()]),
         "## Take care",
-        "\n".join(f"- {caution}" for caution in _cautions(report, config, stores_output_bias)),
+        "\n".join(f"- {caution}" for caution in _cautions(report, config, origin.stores_output_bias)),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 

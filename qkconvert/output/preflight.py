@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..checkpoint.folder import Checkpoint
+from ..checkpoint.traits import traits_of
 from ..devices import free_memory
 from ..engine.stores import resident_bytes
 from ..engine.stream import batch_tokens
@@ -57,7 +58,7 @@ def make_plan(
         disk_free_bytes=shutil.disk_usage(out_disk).free,
         memory_bytes=memory_bytes,
         memory_free_bytes=free_memory(device),
-        runtime_problems=runtime_problems(fields, checkpoint.stores_output_bias),
+        runtime_problems=runtime_problems(fields, traits_of(checkpoint)),
         warnings=warnings,
     )
     _require(plan.disk_bytes, plan.disk_free_bytes, f"disk in {out_disk}", "put --out on a larger disk")

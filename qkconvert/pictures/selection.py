@@ -78,8 +78,8 @@ class PictureSelector(Selector):
         pictures = self._to_learn_from(corpus.windows, count_tokens(corpus.windows), "fit")
         return replace(corpus, windows=corpus.windows + pictures, warnings=corpus.warnings + self._notes)
 
-    def for_healing(self, tokens: int, seed: int) -> Corpus:
-        corpus = self._with_held_out(self._text(lambda selector: Selector.for_healing(selector, tokens, seed)))
+    def for_healing(self, tokens: int, length: int, seed: int) -> Corpus:
+        corpus = self._with_held_out(self._text(lambda selector: Selector.for_healing(selector, tokens, length, seed)))
         pictures = self._to_learn_from(corpus.windows, tokens // _SHOWINGS, f"healing {seed}")
         return replace(corpus, pictures=pictures, warnings=corpus.warnings + self._notes)
 

@@ -2,9 +2,9 @@
 
 import statistics
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError, computed_field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, ValidationError, computed_field
 
 from .. import __version__
 from ..errors import InputError
@@ -123,7 +123,7 @@ class TextUsed(Result):
 
 
 class Healing(Result):
-    recipe: Recipe
+    recipe: Annotated[Recipe, BeforeValidator(Recipe.as_run)]
     data: str | None
     tokens: int
     kl_by_step: dict[int, float]  # held-out, as trained; step 0 is the input

@@ -64,11 +64,11 @@ class Selector:
             corpus.warnings.append(f"The fit has only {used:,} tokens, which may cost fidelity; {advice}.")
         return replace(corpus, marks=self.packer.special_ids)
 
-    def for_healing(self, tokens: int, seed: int) -> Corpus:
-        """Whole windows only, so that they stack into batches."""
+    def for_healing(self, tokens: int, length: int, seed: int) -> Corpus:
+        """Whole windows only, so that they stack into batches. The held-out text is a default conversion's."""
         most = _MOST_HEALING_TOKENS if self._options.data else MOST_TOKENS  # a longer run goes round again
-        corpus = self._mix([self.length] * -(-min(tokens, most) // self.length), self.length, seed + 1)
-        return replace(corpus, windows=[window for window in corpus.windows if len(window.ids) == self.length])
+        corpus = self._mix([length] * -(-min(tokens, most) // length), length, seed + 1)
+        return replace(corpus, windows=[window for window in corpus.windows if len(window.ids) == length])
 
     def for_caps(self) -> list[Window]:
         """The text on which `--max-logit auto` would choose."""

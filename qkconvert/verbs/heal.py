@@ -60,6 +60,8 @@ def heal(
         course = Course.plan(source, settings, recipe, options.data, tokens)
         with accelerator_on(device, log_with, path) as accelerator:
             plan, is_main = _plan(student, course, path, accelerator), accelerator.is_main_process
+            for warning in plan.warnings if is_main else ():
+                warn(warning)
             if dry_run:
                 return plan if is_main else None
 

@@ -1,0 +1,65 @@
+"""The optimiser: Muon (Jordan et al. 2024) for LoRA's matrices, and Adam for the gains.
+
+A few directions within each head hold most of its gradient, and Adam's steps go mostly along those. Muon makes the
+momentum orthogonal, so that every direction moves alike. Here it does so for each head apart.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from ..options import Recipe
+
+_BETAS = (0.9, 0.99)
+_STEP_RMS = 0.2  # about Adam's on noisy gradients, so that one learning rate serves both
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+
+
+def optimizer_for(named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe, head_dim: int) -> torch.optim.Optimizer:
+    trained = {name: parameter for name, parameter in named if parameter.requires_grad}
+    if recipe.optimizer == "adam":
+        return torch.optim.Adam(trained.values(), betas=_BETAS)
+    block_rows = {".lora_A.": recipe.rank, ".lora_B.": head_dim, "_norm.": 0}
+    groups = [
+        {"params": [p for name, p in trained.items() if part in name], "block_rows": rows}
+        for part, rows in block_rows.items()
+    ]
+    return Muon(groups, betas=_BETAS)
+
+
+class Muon(torch.optim.Adam):
+    """A group's matrices are cut into blocks of `block_rows`. Where that is 0, the group is left to Adam."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for parameter in group["params"] if group["block_rows"] else ():
+                state, gradient = self.state[parameter], parameter.grad
+                state.setdefault("step", torch.zeros((), device="cpu"))  # Adam looks for it on loading
+                momentum = state.setdefault("momentum", torch.zeros_like(parameter)).lerp_(gradient, 1 - _BETAS[0])
+                parameter.sub_(_direction(gradient.lerp(momentum, _BETAS[0]), group["block_rows"]), alpha=group["lr"])
+                parameter.grad = None
+        return super().step(closure)
+
+
+def _direction(matrix: Tensor, block_rows: int) -> Tensor:
+    if isinstance(matrix, DTensor):  # a shard may end inside a block
+        whole = _direction(matrix.full_tensor(), block_rows)
+        return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
+    blocks = matrix.unflatten(0, (-1, block_rows))
+    is_tall = block_rows > matrix.shape[1]
+    blocks = _orthogonal(blocks.mT).mT if is_tall else _orthogonal(blocks)
+    return blocks.flatten(0, 1) * (_STEP_RMS * max(blocks.shape[1:]) ** 0.5)
+
+
+def _orthogonal(blocks: Tensor) -> Tensor:
+    """Each with the same singular vectors, and singular values near 1."""
+    a, b, c = _NEWTON_SCHULZ
+    blocks = blocks / (torch.linalg.matrix_norm(blocks, keepdim=True) + 1e-20)
+    for _ in range(_ITERATIONS):
+        gram = blocks @ blocks.mT
+        blocks = blocks.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), blocks, beta=a)
+    return blocks
