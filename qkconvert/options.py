@@ -11,7 +11,6 @@ Init = Literal["ballast", "rms", "ones"]
 
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.25
-BEFORE_THEIR_KEYS = {"optimizer": "adam", "damp_outliers": False}  # how healing ran until a recipe could say
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -85,16 +84,15 @@ class Recipe(Options):
     """How to heal. docs/healing.md describes each key."""
 
     format_version: Literal[1] = 1
-    tokens: Annotated[Count, Field(ge=64)] = 98_304
+    tokens: Annotated[Count, Field(ge=64)] = 114_688
     seq_len: Annotated[Count, Field(ge=16)] = 256
     generated_share: Annotated[Number, Field(ge=0, le=1)] = 0
     attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.97
-    damp_outliers: bool = True
     batch_windows: Annotated[Count, Field(ge=1)] = 1
     micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
     optimizer: Literal["muon", "adam"] = "muon"
     learning_rate: Annotated[Number, Field(gt=0, le=1)] | None = None  # by the model's width
-    rank: Annotated[Count, Field(ge=1, le=1024)] = 128
+    rank: Annotated[Count, Field(ge=1, le=1024)] = 64
     gradient_checkpointing: bool = False
     evaluations: Annotated[Count, Field(ge=1)] = 1
     save_every: Annotated[Count, Field(ge=1)] = 16
@@ -102,5 +100,5 @@ class Recipe(Options):
 
     @classmethod
     def as_run(cls, recorded: Any) -> Any:
-        """The recipe that a run recorded. It has every key that its release knew."""
-        return cls.model_validate(BEFORE_THEIR_KEYS | recorded) if isinstance(recorded, dict) else recorded
+        """The recipe that a run recorded, with every key. Adam was the only optimiser until there was a key for it."""
+        return cls.model_validate({"optimizer": "adam"} | recorded) if isinstance(recorded, dict) else recorded

@@ -18,7 +18,6 @@ import qkconvert
 from qkconvert.checkpoint.folder import open_checkpoint
 from qkconvert.healing import healer as healing
 from qkconvert.healing import student
-from qkconvert.healing.matching import relative_error
 from qkconvert.healing.recipes import FOLDER, shipped_names
 
 SHORT = {"tokens": 4096, "seq_len": 64, "batch_windows": 3, "rank": 4, "save_every": 4, "attention_share": 0.6}
@@ -199,15 +198,6 @@ def test_the_teacher_must_be_the_source(source, converted_of, tmp_path, out, rec
     tiny.edit_tensors(source, lambda stored: stored["model.layers.1.self_attn.k_proj.weight"].mul_(2))
     assert "is not the model" in refused("heal", converted_of(), "--out", out, "--teacher", source)
     assert "inside the input" in refused("heal", bare, "--out", source, "--teacher", source, "--overwrite")
-
-
-def test_a_damped_outlier_pulls_no_harder_than_a_lesser_one():
-    wanted, pulls = torch.ones(1, 200, 4), {}
-    for damped in (False, True):
-        given = (wanted + torch.tensor([10, 1, *[0] * 198])[:, None]).requires_grad_()
-        relative_error(given, wanted, damped).backward()
-        pulls[damped] = (given.grad[0, 0, 0] / given.grad[0, 1, 0]).item()
-    assert pulls == pytest.approx({False: 10, True: 1}, rel=0.05)
 
 
 def test_it_starts_from_the_kl_that_the_conversion_printed(converted_of, out, recipe):

@@ -32,7 +32,7 @@ def with_qwens_tokenizer(folder):
         ("qwen2", {}, {"mlx-lm"}, False),
         ("llama", {"rope_parameters": LLAMA_3}, {"llama.cpp", "Ollama"}, True),
         ("mixtral", {"rope_parameters": LLAMA_3}, {"llama.cpp", "Ollama", "mlx-lm"}, False),
-        ("mixtral", {"tie_word_embeddings": True}, {"SGLang"}, False),
+        ("mixtral", {"tie_word_embeddings": True}, {"SGLang", "Ollama"}, False),
         ("mistral", {}, {"SGLang", "llama.cpp", "Ollama", "mlx-lm"}, True),
         ("mistral", {"sliding_window": 256}, set(), False),
         ("ministral", {}, {"vLLM", "SGLang", "llama.cpp", "Ollama", "mlx-lm"}, False),

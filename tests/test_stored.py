@@ -85,4 +85,4 @@ def test_a_run_outlives_copied_files_and_a_release_with_other_text(tmp_path, out
 
 def test_a_stored_record_says_how_it_was_healed():
     recipe = read_record(V1 / "healed/qkconvert.json").healing[0].recipe
-    assert (recipe.optimizer, recipe.damp_outliers) == ("adam", False)
+    assert recipe.optimizer == "adam"

@@ -46,7 +46,9 @@ def _of_weights(config: Fields, traits: Traits) -> Iterator[_Problem]:
         yield "fails to load attention biases", ("mlx-lm",)
     if traits.stores_output_bias:
         yield "silently drops o_proj.bias", ("vLLM",)
-        yield "fails to load o_proj.bias", _GGUF
+        yield "fails to load o_proj.bias", ("llama.cpp",)
+    if traits.stores_output_bias or _has_experts(config):
+        yield "is unchecked with experts or an o_proj.bias", ("Ollama",)
     if _has_experts(config) and config.get("tie_word_embeddings"):
         yield "silently mishandles tied embeddings beside experts", ("SGLang",)
 

@@ -19,7 +19,7 @@ from ..text.windows import Window, count_tokens
 from .lessons import TOKENS_PER_PASS
 from .student import training_dtype
 
-_RATE_TIMES_WIDTH = 1.2
+_RATE_TIMES_WIDTH, _MAX_RATE = {"muon": 2.4, "adam": 1.2}, {"muon": 0.04, "adam": 0.01}
 _MOST_STEPS = 10**6
 _FILE = "course.safetensors"
 
@@ -48,7 +48,8 @@ class Course:
         if recipe.tokens > _MOST_STEPS * recipe.batch_windows * recipe.seq_len:
             cause = f"{recipe.tokens:,} tokens would take more than the limit of {_MOST_STEPS:,} steps."
             raise InputError(cause, "Lower --tokens, or raise the recipe's batch_windows.")
-        rate = recipe.learning_rate or _RATE_TIMES_WIDTH / config.hidden_size
+        kind = recipe.optimizer
+        rate = recipe.learning_rate or min(_MAX_RATE[kind], _RATE_TIMES_WIDTH[kind] / config.hidden_size)
         length = min(recipe.seq_len, config.max_position_embeddings)
         recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
         corpus = selector_for(source, TextOptions(data=data)).for_healing(recipe.tokens, length, recipe.seed)

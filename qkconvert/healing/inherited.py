@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from ..errors import InputError
-from ..options import BEFORE_THEIR_KEYS
 from ..output.staging import Stage
 from ..progress import warn
 from ..text.windows import Window
@@ -34,7 +33,7 @@ def inherited_course(course: Course, stage: Stage) -> Course:
         if length == course.recipe.seq_len
         else [Window(w, "saved") for w in ids.unfold(0, length, length)]
     )
-    recipe = course.recipe.model_copy(update={"rank": rank, "seq_len": length} | BEFORE_THEIR_KEYS)
+    recipe = course.recipe.model_copy(update={"rank": rank, "seq_len": length, "optimizer": "adam"})
     return replace(course, recipe=recipe, windows=windows, evaluated=evaluated)
 
 

@@ -46,7 +46,7 @@ class Trainer:
     ) -> None:
         self.accelerator, self.head, self._teacher, self._recipe = accelerator, head, teacher, recipe
         self.lessons, self._saved = Lessons(folder, accelerator), folder / TRAINER_FILE
-        self._matching = AttentionMatching(trunk, teacher, recipe.damp_outliers)
+        self._matching = AttentionMatching(trunk, teacher)
         optimizer = optimizer_for(trunk.named_parameters(), recipe, teacher.head_dim)
         self.trunk, self._optimizer = accelerator.prepare(trunk.eval(), optimizer)
         self._gains = Gains(self.trunk, teacher.gain_offset, may_grow=not teacher.is_cooled)

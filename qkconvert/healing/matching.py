@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from .teacher import Teacher
 
 _WINDOWS_PER_PICTURE = 3
-_SMOOTHING = 0.1  # of the window's mean square; below it, an error pulls in proportion
 
 
 class AttentionMatching:
     """Build this before the trunk is sharded: it gives each layer the source's q_proj and k_proj, frozen."""
 
-    def __init__(self, trunk: Any, teacher: Teacher, damp_outliers: bool) -> None:
-        self._is_on, self._damp_outliers = False, damp_outliers
+    def __init__(self, trunk: Any, teacher: Teacher) -> None:
+        self._is_on = False
         self._errors: dict[int, Tensor] = {}
         for layer in trunk.layers:
             hook = partial(self._match, _source_attention(layer.self_attn, teacher))
@@ -63,20 +62,12 @@ class AttentionMatching:
             return None
         with torch.no_grad():
             wanted = source(*args, **kwargs)[0]
-        error = relative_error(output[0], wanted, self._damp_outliers)
+        size = wanted.float().square().mean((1, 2)) + 1e-20
+        error = ((output[0] - wanted).float().square().mean((1, 2)) / size).mean()
         self._errors[attention.layer_idx] = error.detach()
         # The next layer gets the source's states. The error rides the residual stream as a zero, so that its
         # gradient comes back through the layer's output, which is where FSDP and checkpointing look for it.
         return wanted + (error - error.detach()).to(wanted.dtype), None
-
-
-def relative_error(given_BTD: Tensor, wanted_BTD: Tensor, damp_outliers: bool) -> Tensor:
-    """A few tokens hold most of the squared error, and chasing them unsettles the rest. Damped, each pulls alike."""
-    size_B1 = wanted_BTD.float().square().mean((1, 2))[:, None] + 1e-20
-    square_BT = (given_BTD - wanted_BTD).float().square().mean(2) / size_B1
-    if not damp_outliers:
-        return square_BT.mean()
-    return (square_BT + _SMOOTHING * square_BT.detach().mean(1, keepdim=True) + 1e-12).sqrt().mean()
 
 
 def _source_attention(attention: Any, teacher: Teacher) -> nn.Module:

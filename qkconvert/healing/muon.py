@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from ..options import Recipe
 
 _BETAS = (0.9, 0.99)
-_STEP_RMS = 0.2  # about Adam's on noisy gradients, so that one learning rate serves both
+_STEP_RMS = 0.2  # about Adam's on noisy gradients, so that their learning rates are alike
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 
 
