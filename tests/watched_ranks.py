@@ -1,6 +1,7 @@
 """LogitWatch under DDP and FSDP 2, on two CPU processes that are each given a different text."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -57,8 +58,9 @@ def main(folder, out):
     assert "name Qwen3DecoderLayer" in unwrapped_layers_warning(model)[0]
     assert qkconvert.LogitWatch(1).start(model, torch.optim.SGD(model.parameters())).step(1, tiny.IDS)
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())  # not left gathered
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()  # a rank that leaves early breaks the other's connection
 
 
 if __name__ == "__main__":
     main(*map(Path, sys.argv[1:]))
+    os._exit(0)  # every check has passed, and Gloo's threads can abort the interpreter's shutdown
