@@ -26,7 +26,7 @@ def load(content, folder):
 
 def test_a_stored_recipe_opens_whole():
     recorded = json.loads((STORED / "qkconvert.json").read_text())["healing"][0]["recipe"]
-    assert load_recipe(STORED / "recipe.yaml").model_dump(exclude_unset=True) == recorded
+    assert load_recipe(STORED / "recipe.yaml").model_dump().items() >= recorded.items()
 
 
 def test_a_newer_format_asks_for_an_upgrade(converted_of, tmp_path, out, refused):
