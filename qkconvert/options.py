@@ -98,6 +98,10 @@ class Recipe(Options):
     save_every: Annotated[Count, Field(ge=1)] = 16
     seed: Annotated[Count, Field(ge=0, le=2**31)] = 0
 
+    def stated(self) -> dict[str, Any]:
+        """The keys that weren't left to their defaults."""
+        return self.model_dump(exclude_unset=True)
+
     @classmethod
     def as_run(cls, recorded: Any) -> Any:
         """The recipe that a run recorded, with every key. Adam was the only optimiser until there was a key for it."""

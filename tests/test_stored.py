@@ -64,6 +64,13 @@ def test_it_keeps_its_own_rank_and_length_under_other_defaults(tmp_path, out, st
     assert (recipe.rank, recipe.seq_len, len(steps)) == (4, 64, 4)
 
 
+def test_what_its_recipe_left_out_is_as_in_the_release_that_began_it(tmp_path, out):
+    shutil.copytree(V1 / "killed-heal", tmp_path / "out.partial")
+    recipe = qkconvert.heal(V1 / "converted", out, teacher=V1 / "source", tokens=512).healing[0].recipe
+    assert (recipe.optimizer, recipe.learning_rate) == ("adam", 0.01)
+    assert (recipe.attention_share, recipe.generated_share, recipe.evaluations) == (0.94, 0.075, 2)
+
+
 def test_a_killed_run_of_another_model_is_neither_used_nor_lost(tmp_path, out, refused):
     partial = shutil.copytree(V1 / "killed-heal", tmp_path / "out.partial")
     tiny.convert(V1 / "source", tmp_path / "other", init="rms")

@@ -27,6 +27,7 @@ _FILE = "course.safetensors"
 @dataclass(frozen=True)
 class Course:
     recipe: Recipe
+    stated: dict[str, Any]  # what the user set of it
     asked: dict[str, Any]
     corpus: Corpus  # this release's, whose held-out text judges the result
     windows: list[Window]
@@ -48,7 +49,7 @@ class Course:
         if recipe.tokens > _MOST_STEPS * recipe.batch_windows * recipe.seq_len:
             cause = f"{recipe.tokens:,} tokens would take more than the limit of {_MOST_STEPS:,} steps."
             raise InputError(cause, "Lower --tokens, or raise the recipe's batch_windows.")
-        kind = recipe.optimizer
+        kind, stated = recipe.optimizer, recipe.stated()
         rate = recipe.learning_rate or min(_MAX_RATE[kind], _RATE_TIMES_WIDTH[kind] / config.hidden_size)
         length = min(recipe.seq_len, config.max_position_embeddings)
         recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
@@ -56,7 +57,7 @@ class Course:
         asked = {"recipe": name and Path(name).name, "data": data, "tokens": tokens}
         generated = 0 if data else round(recipe.generated_share * len(corpus.windows))
         evaluated = [window for window in corpus.held_out if not window.answers and window.origin != "pictures"]
-        return cls(recipe, asked, corpus, corpus.windows, generated, evaluated)
+        return cls(recipe, stated, asked, corpus, corpus.windows, generated, evaluated)
 
     @property
     def data(self) -> str | None:

@@ -35,7 +35,7 @@ class Healer:
         """All processes call this."""
         stage, device, is_inherited = self.stage, accelerator.device, self.stage.is_inherited
         course = self.course = (
-            inherited_course(self.course, stage) if is_inherited else self.course.as_saved(stage.state)
+            inherited_course(self.course, self.teacher, stage) if is_inherited else self.course.as_saved(stage.state)
         )
         trunk = load_trunk(self.student, course.recipe, device)
         teacher = Teacher(self.teacher, self.student, device, course.corpus.pictures)

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from ..checkpoint.folder import Checkpoint
 from ..errors import InputError
+from ..options import Recipe
 from ..output.staging import Stage
 from ..progress import warn
 from ..text.windows import Window
@@ -16,25 +18,20 @@ from .course import Course
 from .loop import Trainer, load_state
 from .teacher import Teacher
 
+_DEFAULTS = {"tokens": 106_496, "generated_share": 0.075, "attention_share": 0.94, "evaluations": 2}
 _ROUNDING = 0.05  # it may have begun on another device, in another precision
 
 
-def inherited_course(course: Course, stage: Stage) -> Course:
-    """Its own rank, optimiser, window length and held-out text. The rest is this command's."""
+def inherited_course(course: Course, source: Checkpoint, stage: Stage) -> Course:
+    """Its own rank, optimiser, window length and held-out text. The rest is this command's, under the old defaults."""
     trained = load_state(stage.state)["trained"]
+    own = {"optimizer": "adam", "rank": next(len(tensor) for name, tensor in trained.items() if ".lora_A." in name)}
+    if taught := next(stage.state.glob("train-*.safetensors"), None):
+        own["seq_len"] = len(load_file(taught)["ids"])
+    recipe = Recipe.model_validate(_DEFAULTS | course.stated | own)
     count = len(list(stage.state.glob("held-out-*.safetensors")))
     evaluated = [Window(_lesson(stage, number)["ids"], "saved") for number in range(count)]
-    taught = next(stage.state.glob("train-*.safetensors"), None)
-    length = len(load_file(taught)["ids"]) if taught else course.recipe.seq_len
-    rank = next(len(tensor) for name, tensor in trained.items() if ".lora_A." in name)
-    ids = torch.cat([window.ids for window in course.windows])
-    windows = (
-        course.windows
-        if length == course.recipe.seq_len
-        else [Window(w, "saved") for w in ids.unfold(0, length, length)]
-    )
-    recipe = course.recipe.model_copy(update={"rank": rank, "seq_len": length, "optimizer": "adam"})
-    return replace(course, recipe=recipe, windows=windows, evaluated=evaluated)
+    return replace(Course.plan(source, recipe, None, course.data), asked=course.asked, evaluated=evaluated)
 
 
 @torch.no_grad()

@@ -38,8 +38,9 @@ class Muon(torch.optim.Adam):
         for group in self.param_groups:
             for parameter in group["params"] if group["block_rows"] else ():
                 state, gradient = self.state[parameter], parameter.grad
-                state.setdefault("step", torch.zeros((), device="cpu"))  # Adam looks for it on loading
-                momentum = state.setdefault("momentum", torch.zeros_like(parameter)).lerp_(gradient, 1 - _BETAS[0])
+                if not state:  # Adam looks for a step on loading
+                    state.update(momentum=torch.zeros_like(parameter), step=torch.zeros((), device="cpu"))
+                momentum = state["momentum"].lerp_(gradient, 1 - _BETAS[0])
                 parameter.sub_(_direction(gradient.lerp(momentum, _BETAS[0]), group["block_rows"]), alpha=group["lr"])
                 parameter.grad = None
         return super().step(closure)

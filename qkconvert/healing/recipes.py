@@ -31,7 +31,7 @@ def load_recipe(recipe: str | os.PathLike[str] | None, **flags: Any) -> Recipe:
     values = {} if recipe is None else _read(os.fspath(recipe))
     refuse_newer(values.get("format_version"), str(recipe))
     from_file = Recipe.checked(f"The recipe {recipe}", **values)
-    return Recipe.checked(**dict(from_file) | {key: value for key, value in flags.items() if value is not None})
+    return Recipe.checked(**from_file.stated() | {key: value for key, value in flags.items() if value is not None})
 
 
 def _read(name: str) -> dict[str, Any]:
