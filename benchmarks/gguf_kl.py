@@ -1,12 +1,12 @@
 """Turn a source and its conversion into GGUF files, and compare them with llama.cpp's own KL tool.
 
     python benchmarks/gguf_kl.py TEXT SOURCE CONVERTED --converter convert_hf_to_gguf.py [--types F16 Q8_0]
-                                 [--windows 4] [--length 512] [--relabel] [--flags "--rope-scaling yarn"]
+                                 [--windows 4] [--length 512] [--relabel]
 
 SOURCE and CONVERTED are folders. `llama-perplexity` and `llama-quantize` must be on PATH, as from conda-forge's
 llama.cpp. That package lacks the converter, which is in llama.cpp's sources and needs `pip install sentencepiece`.
 Every KL is against the source in F16, over the second half of each window. `--relabel` passes the converted file
-through scripts/relabel_gguf.py, and `--flags` are given to llama.cpp for that file alone.
+through scripts/relabel_gguf.py.
 """
 
 import argparse
@@ -19,10 +19,14 @@ from pathlib import Path
 RELABEL = Path(__file__).parents[1] / "scripts/relabel_gguf.py"
 
 
-def run(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+class Failed(Exception):
+    pass
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", **options)
     if done.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-1000:]}")
+        raise Failed(done.stderr.strip().splitlines()[-1][-160:])
     return done.stdout + done.stderr
 
 
@@ -35,13 +39,12 @@ def main():
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--relabel", action="store_true")
-    parser.add_argument("--flags", default="")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         perplexity = ["llama-perplexity", "--file", options.text, "--kl-divergence-base", f"{scratch}/logits"]
         perplexity += ["--ctx-size", options.length, "--chunks", options.windows]
-        for role, flags in (("source", []), ("converted", options.flags.split())):
+        for role in ("source", "converted"):
             full, rounded = f"{scratch}/{role}.gguf", f"{scratch}/rounded.gguf"
             run(sys.executable, options.converter, getattr(options, role), "--outtype", "f16", "--outfile", full)
             if role == "source":
@@ -51,7 +54,7 @@ def main():
                 full = f"{scratch}/relabelled.gguf"
             for kind in (kind for kind in options.types if (role, kind) != ("source", "F16")):
                 run("llama-quantize", full, rounded, kind)
-                output = run(*perplexity, *flags, "--model", rounded, "--kl-divergence")
+                output = run(*perplexity, "--model", rounded, "--kl-divergence")
                 kl = float(re.search(r"Mean\s+KLD:\s+(\S+)", output)[1])
                 print(f"{role}, {kind}: KL {kl:.4f}", flush=True)
 

@@ -21,21 +21,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from gguf_kl import RELABEL, Failed, run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PASSAGES, LIKELIEST, CONTEXT = 4, 3, 2048
 PATIENCE = 40  # seconds
-RELABEL = Path(__file__).parents[1] / "scripts/relabel_gguf.py"
-
-
-class Failed(Exception):
-    pass
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", **options)
-    if done.returncode:
-        raise Failed(done.stderr.strip().splitlines()[-1][-160:])
 
 
 def post(port, path, **body):

@@ -1,7 +1,9 @@
-"""Write a source that has a feature which runtimes get wrong, for the benchmarks of runtimes.
+"""Write a source that has a feature which runtimes get wrong, or the shape of a published model.
 
     python benchmarks/standins.py KIND OUT
+    python benchmarks/standins.py CONFIG.json OUT [--layers 1]
 
+A config gives random weights in bf16, and a tokenizer of bytes. The kinds are:
 llama3-rope      SmolLM2-135M with Llama 3.1's RoPE scaling
 The others are small and random:
 sentencepiece    a tokenizer like Llama 2's. Add -json for no tokenizer.model, -bare for no space before a text,
@@ -9,11 +11,12 @@ sentencepiece    a tokenizer like Llama 2's. Add -json for no tokenizer.model, -
 byte-level       SmolLM2's tokenizer
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import torch
 from sentencepiece import SentencePieceTrainer
+from stability import byte_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
 DONOR = "HuggingFaceTB/SmolLM2-135M"
@@ -36,7 +39,17 @@ def sentencepiece(out, variant):
     return tokenizer
 
 
-def main(kind, out):
+def write_shape(config_path, out, layers):
+    config = AutoConfig.from_pretrained(config_path)
+    config.num_hidden_layers = layers
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:layers]
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(out)
+    byte_tokenizer().save_pretrained(out)
+
+
+def write_kind(kind, out):
     Path(out).mkdir(parents=True)
     word, _, variant = kind.partition("-")
     tokenizer = sentencepiece(Path(out), variant) if word == "sentencepiece" else AutoTokenizer.from_pretrained(DONOR)
@@ -51,4 +64,12 @@ def main(kind, out):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) == 3 else sys.exit(__doc__)
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("kind")
+    parser.add_argument("out")
+    parser.add_argument("--layers", type=int, default=1)
+    options = parser.parse_args()
+    if options.kind.endswith(".json"):
+        write_shape(options.kind, options.out, options.layers)
+    else:
+        write_kind(options.kind, options.out)
