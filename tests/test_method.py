@@ -188,6 +188,15 @@ def test_an_offset_in_the_keys_does_not_raise_the_ceiling():
     assert case.ceiling() < 1.1 * Case(has_bias=True).fit().ceiling()
 
 
+def test_an_offset_that_is_not_in_the_bias_stays():
+    case = Case(has_bias=True)
+    case.k[:, P - 1] *= 0.02
+    case.k[:, P - 1, 0] = 2
+    heads = case.heads()
+    assert not heads.remove_key_offsets(case.x[0], ANGLE[1])
+    assert torch.equal(heads.k_KdD, case.k)
+
+
 def test_reach_foretells_the_ceiling_and_ignores_an_offset(monkeypatch):
     monkeypatch.setattr(layer, "HEADROOM_SHARES", [1])
     case = with_an_offset(Case(has_bias=True))

@@ -69,15 +69,17 @@ class Heads:
             fresh[key_head, :, channels] = True
 
     def remove_key_offsets(self, x_TD: Tensor, radians_P: Tensor) -> bool:
-        """Subtract k's huge constants (Qwen2 has some near 170) in channels that RoPE hardly turns.
+        """Subtract k's huge biases (Qwen2 has some near 170) in channels that RoPE hardly turns.
 
         They add the same amount to every logit of a query. Softmax ignores that, but a norm's small errors scale it.
+        An offset that the weights make stays: far from a query it is no constant, and models use it there.
         """
         if not self.has_bias:
             return False
         deviation_Kd, mean_Kd = torch.std_mean(project(x_TD, self.k_KdD), dim=0)
         is_still_d = (radians_P * _STILL_TOKENS < _STILL_RADIANS).repeat(2)
-        is_offset_Kd = is_still_d & (mean_Kd.abs() > _OFFSET_DEVIATIONS * deviation_Kd)
+        size_Kd = torch.minimum(mean_Kd.abs(), self.k_KdD[..., -1].abs())
+        is_offset_Kd = is_still_d & (size_Kd > _OFFSET_DEVIATIONS * deviation_Kd)
         self.k_KdD[..., -1] -= mean_Kd * is_offset_Kd
         return bool(is_offset_Kd.any())
 
