@@ -207,5 +207,8 @@ def test_help_does_not_import_torch():
 def test_a_runtime_that_would_be_silently_wrong_is_named_in_a_real_run(source_of, out, cli):
     code, _, stderr = cli(source_of("ministral"), "--out", out, "--tokens", 256, "--init", "ones")
     assert code == 0
-    assert "vLLM silently ignores a sliding window that only some layers have" in " ".join(stderr.split())
+    said = " ".join(stderr.split())
+    assert "output, vLLM silently ignores a sliding window that only some layers have" in said
+    assert "each of SGLang, llama.cpp, Ollama and mlx-lm silently ignores the sliding window" in said
+    assert said.count("ignores the sliding window") == 1
     assert "(from its source code; not run)" in (out / "README.md").read_text()

@@ -95,10 +95,14 @@ def verdict(runtime: str, problems: list[str]) -> str:
 
 
 def silent_problems(problems: dict[str, list[str]]) -> list[str]:
-    """As sentences. These give wrong results and no error, so a user must not have to ask."""
+    """A sentence for each. These give wrong results and no error, so a user must not have to ask."""
+    silent = dict.fromkeys(one for found in problems.values() for one in found if one.startswith("silently"))
     return [
-        f"Given the output, {runtime} {problem}."
-        for runtime, found in problems.items()
-        for problem in found
-        if problem.startswith("silently")
+        f"Given the output, {_subject([name for name, found in problems.items() if problem in found])} {problem}."
+        for problem in silent
     ]
+
+
+def _subject(runtimes: list[str]) -> str:
+    *others, last = runtimes
+    return f"each of {', '.join(others)} and {last}" if others else last
