@@ -13,7 +13,7 @@ from .room import Room
 from .styles import STYLES, Channels
 
 _PROJECTIONS = ("q_proj", "k_proj")
-HEADROOM_SHARES = (0.6, 0.75, 1)  # high gains slow hot training, so a layer takes less where that costs nothing
+HEADROOM_SHARES = (0.6, 0.75, 1)  # headroom raises the ceiling, so a layer takes less where that costs nothing
 _KEY_TILT = 0.15  # a key's length says more than a query's, so keys get more of the headroom
 _SINK_SHARE = 0.25  # the first token's key is short, and most attention rests on it
 
