@@ -26,7 +26,7 @@ def main(*configs):
         with tempfile.TemporaryDirectory() as scratch:
             source, out = Path(scratch, "source"), Path(scratch, config.stem)
             # A child's peak memory starts from its parent's, so this process never holds a model.
-            subprocess.run([sys.executable, ROOT / "benchmarks/standins.py", config, source], check=True)
+            subprocess.run([sys.executable, ROOT / "benchmarks/proxy_models.py", config, source], check=True)
             measure(ROOT, source, out, "--tokens", "512")
             subprocess.run([sys.executable, "-c", LOAD, out], check=True)
 

@@ -21,7 +21,7 @@ WINDOWS, LENGTH = 4, 512
 
 
 @torch.no_grad()
-def sicken(model, rng):
+def explode_logits(model, rng):
     for side, index in zip("qqqkk", rng.sample(range(len(model.model.layers)), 5), strict=True):
         attention = model.model.layers[index].self_attn
         heads = getattr(attention, f"{side}_proj").weight.unflatten(0, (-1, attention.head_dim))
@@ -41,12 +41,12 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     ids = torch.tensor(tokenizer(options.text.read_text("utf-8"), verbose=False).input_ids)
     windows = [part[None, :LENGTH] for part in ids.chunk(WINDOWS)]
-    sick = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    print(f"healthy: loss {held_out_loss(sick, windows):.3f}")
-    sicken(sick, random.Random(options.seed))
-    print(f"sick: loss {(before := held_out_loss(sick, windows)):.3f}", flush=True)
+    diverged = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    print(f"healthy: loss {held_out_loss(diverged, windows):.3f}")
+    explode_logits(diverged, random.Random(options.seed))
+    print(f"sick: loss {(before := held_out_loss(diverged, windows)):.3f}", flush=True)
     for flags in ({"max_logit": options.cap}, {"init": "ones", "tokens": 64}):
-        report = qkconvert.patch(model := copy.deepcopy(sick), tokenizer, **flags)
+        report = qkconvert.patch(model := copy.deepcopy(diverged), tokenizer, **flags)
         loss, cooled = held_out_loss(model, windows), report.cooling and report.cooling.layers
         print(f"{flags}: loss {loss:.3f}, {math.exp(loss - before):.3f} times the sick model's perplexity")
         print(f"  ceiling {report.ceiling:.1f}; cooled {cooled}", flush=True)

@@ -75,7 +75,7 @@ KINDS = {  # the settings of each model type, and what is done to each layer
 
 
 @torch.no_grad()
-def write_standin(kind, out):
+def write_proxy_model(kind, out):
     (settings, edit), donor = KINDS[kind], AutoModelForCausalLM.from_pretrained(DONOR)
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **{key: getattr(donor.config, key) for key in KEPT} | settings)
@@ -97,7 +97,7 @@ def main():
     for kind in options.kinds:
         with tempfile.TemporaryDirectory() as scratch:
             source, out = f"{scratch}/source", f"{scratch}/{kind}"
-            write_standin(kind, source)
+            write_proxy_model(kind, source)
             print(f"{kind}: self-check {qkconvert.convert(source, out, device=options.device).fidelity.kl:.4f}")
             windows, length = (1, 2 * WINDOW) if kind == "mistral" else (4, 512)
             fidelity.main(source, [out], [options.text], windows, length)

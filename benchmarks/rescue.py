@@ -23,8 +23,8 @@ from transformers.masking_utils import sdpa_mask
 
 import qkconvert
 
-CALM_RATE, HOT_RATE, WARM_UP = 3e-3, 4e-2, 20
-HEALTHY, HOT, SICK, DECAY, END = 350, 700, 900, 1000, 1150  # steps
+CALM_RATE, HIGH_LEARNING_RATE, WARM_UP = 3e-3, 4e-2, 20
+HEALTHY, HOT, DIVERGED, DECAY, END = 350, 700, 900, 1000, 1150  # steps
 CLIP, EARLY_STEPS, PEAK_EVERY = 50, 20, 10
 
 VARIANTS = {  # label, style of line, and the arguments of `convert`
@@ -39,12 +39,14 @@ VARIANTS = {  # label, style of line, and the arguments of `convert`
 def rate(step):
     if step < HOT:
         return CALM_RATE * min(1, (step + 1) / WARM_UP)
-    return HOT_RATE * min(1, (END - step) / (END - DECAY))
+    return HIGH_LEARNING_RATE * min(1, (END - step) / (END - DECAY))
 
 
 class ScheduledTrainer(Trainer):
     def create_scheduler(self, num_training_steps, optimizer=None):
-        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: rate(step) / HOT_RATE)
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: rate(step) / HIGH_LEARNING_RATE
+        )
         return self.lr_scheduler
 
 
@@ -90,7 +92,7 @@ class Recorder(TrainerCallback):
         step = state.global_step
         if step % PEAK_EVERY == 0:
             self.measure(model, step, in_full=step in (HOT, self.stop))
-        control.should_save = self.stop == SICK and step in (HEALTHY, SICK)
+        control.should_save = self.stop == DIVERGED and step in (HEALTHY, DIVERGED)
         control.should_training_stop = step == self.stop
 
     def on_log(self, args, state, control, logs, **_):
@@ -112,7 +114,7 @@ def train(model, work, seed, stop, checkpoint=None, callbacks=()):
         work / f"run-{seed}",
         max_steps=END,
         per_device_train_batch_size=BATCH,
-        learning_rate=HOT_RATE,
+        learning_rate=HIGH_LEARNING_RATE,
         adam_beta2=0.95,
         seed=seed,
         logging_steps=1,
@@ -142,13 +144,13 @@ def kept(path, run):
     return {name: {int(s): v for s, v in series.items()} for name, series in json.loads(path.read_text()).items()}
 
 
-def sicken(work, seed):
+def explode_logits(work, seed):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES))
-    return kept(work / f"start-{seed}.json", lambda: train(model, work, seed, SICK))
+    return kept(work / f"start-{seed}.json", lambda: train(model, work, seed, DIVERGED))
 
 
-def resume(work, seed, variant, start=SICK, stop=END):
+def resume(work, seed, variant, start=DIVERGED, stop=END):
     def run():
         checkpoint, options = work / f"run-{seed}" / f"checkpoint-{start}", VARIANTS[variant][2]
         if options is not None:
@@ -161,16 +163,16 @@ def resume(work, seed, variant, start=SICK, stop=END):
     return kept(work / f"{variant}-{start}-{seed}.json", run)
 
 
-def print_tables(starts, sick, healthy):
+def print_tables(starts, diverged, healthy):
     """Each argument holds a record for every seed; the last two, for each variant. A cell lists the seeds."""
 
     def cell(values, form=".3f"):
         return " / ".join(format(value, form) for value in values)
 
     print("| at step 900 | held-out loss just after | worst of 20 batches | loss at the end | highest peak logit |")
-    for variant, runs in sick.items():
-        after, end = (cell(run["held_out"][step] for run in runs) for step in (SICK, END))
-        worst = cell((max(early_losses(run, SICK)) for run in runs), ".2f")
+    for variant, runs in diverged.items():
+        after, end = (cell(run["held_out"][step] for run in runs) for step in (DIVERGED, END))
+        worst = cell((max(early_losses(run, DIVERGED)) for run in runs), ".2f")
         peak = cell((max(run["peak"].values()) for run in runs), ",.0f")
         print(f"| {VARIANTS[variant][0]} | {after} | {worst} | {end} | {peak} |")
 
@@ -185,7 +187,7 @@ def early_losses(run, start):
     return [run["batch_loss"][start + 1 + step] for step in range(EARLY_STEPS)]
 
 
-def plot(starts, sick, healthy, path):
+def plot(starts, diverged, healthy, path):
     """Lines are means over the seeds, and the loss is also a mean of ten batches."""
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     loss_axes, peak_axes = figure.subplots(1, 2, sharex=True)
@@ -198,11 +200,11 @@ def plot(starts, sick, healthy, path):
         peak_axes.plot(steps, [mean(run["peak"][step] for run in runs) for step in steps], style, linewidth=1.4)
 
     draw(starts, "C3", None)
-    for variant, runs in sick.items():
+    for variant, runs in diverged.items():
         draw(runs, VARIANTS[variant][1], VARIANTS[variant][0])
     draw(healthy, "--k", "converted while healthy")
     for axes in (loss_axes, peak_axes):
-        for step, event in ((HOT, "rate raised"), (SICK, "rescue")):
+        for step, event in ((HOT, "rate raised"), (DIVERGED, "rescue")):
             axes.axvline(step, color="0.8", linewidth=0.8, zorder=0)
             axes.text(step, 1.01, event, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color="0.4")
     loss_axes.set(xlabel="step", ylabel="training loss", xlim=(250, END), ylim=(1.8, 3.4))
@@ -224,11 +226,11 @@ def main():
     transformers.logging.disable_progress_bar()
     work.mkdir(parents=True, exist_ok=True)
     prepare_text(options.rows, work)
-    starts = [sicken(work, seed) for seed in seeds]
-    sick = {variant: [resume(work, seed, variant) for seed in seeds] for variant in options.variants}
+    starts = [explode_logits(work, seed) for seed in seeds]
+    diverged = {variant: [resume(work, seed, variant) for seed in seeds] for variant in options.variants}
     healthy = [resume(work, seed, "default", HEALTHY, HOT) for seed in seeds]
-    print_tables(starts, sick, healthy)
-    plot(starts, sick, healthy, work / "rescue.png")
+    print_tables(starts, diverged, healthy)
+    plot(starts, diverged, healthy, work / "rescue.png")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""KL between a vision-language model and its converted one, on text alone and on text that follows pictures.
+"""KL between a vision-language model and its converted one, on text alone and on text that follows images.
 
-    python benchmarks/vision.py SOURCE CONVERTED TEXT PICTURE... [--longest-edge PIXELS]
+    python benchmarks/vision.py SOURCE CONVERTED TEXT IMAGE... [--longest-edge PIXELS]
 
-It uses transformers alone. After each picture, and after one of noise, it scores the source's own description of the
-picture and then a passage of TEXT. --longest-edge bounds how many tiles an Idefics3 or SmolVLM cuts a picture into.
+It uses transformers alone. After each image, and after one of noise, it scores the source's own description of the
+image and then a passage of TEXT. --longest-edge bounds how many tiles an Idefics3 or SmolVLM cuts an image into.
 """
 
 import argparse
@@ -24,7 +24,7 @@ def kl(models, **inputs):
     return (source.exp() * (source - converted)).sum(-1)
 
 
-def after_picture(models, processor, image, passage, options):
+def after_image(models, processor, image, passage, options):
     prompt = processor.apply_chat_template(QUESTION, add_generation_prompt=True)
     inputs = processor(images=[image], text=prompt, return_tensors="pt", **options)
     start = inputs.input_ids.shape[1]
@@ -36,7 +36,7 @@ def after_picture(models, processor, image, passage, options):
 
 
 @torch.no_grad()
-def main(source, converted, text, pictures, longest_edge):
+def main(source, converted, text, images, longest_edge):
     load = AutoModelForImageTextToText.from_pretrained
     models = [load(name, dtype=torch.float32, trust_remote_code=name == converted) for name in (source, converted)]
     theirs = models[1].state_dict()
@@ -48,15 +48,15 @@ def main(source, converted, text, pictures, longest_edge):
     alone = torch.cat([kl(models, input_ids=window[None]) for window in ids.split(WINDOW)[:WINDOWS]])
     print(f"{'text alone':24}{alone.mean():.4f}\n{'after':24}description  passage", flush=True)
 
-    images = {Path(name).name: Image.open(name).convert("RGB") for name in pictures}
+    images = {Path(name).name: Image.open(name).convert("RGB") for name in images}
     images["noise"] = Image.frombytes("RGB", (400, 400), random.Random(1).randbytes(3 * 400 * 400))
     options = {"size": {"longest_edge": longest_edge}} if longest_edge else {}
     everything = []
     for (name, image), passage in zip(images.items(), ids[WINDOWS * WINDOW :].split(PASSAGE), strict=False):
-        description, plain = after_picture(models, processor, image, passage, options)
+        description, plain = after_image(models, processor, image, passage, options)
         print(f"{name:24}{description.mean():.4f}       {plain.mean():.4f}", flush=True)
         everything += [description, plain]
-    print(f"{'all after pictures':24}{torch.cat(everything).mean():.4f}")
+    print(f"{'all after images':24}{torch.cat(everything).mean():.4f}")
 
 
 if __name__ == "__main__":

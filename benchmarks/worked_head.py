@@ -1,6 +1,6 @@
-"""One key head, before and after conversion: the table and the picture in docs/method.md.
+"""One key head, before and after conversion: the table and the image in docs/method.md.
 
-python benchmarks/worked_head.py SOURCE CONVERTED PICTURE.png
+python benchmarks/worked_head.py SOURCE CONVERTED IMAGE.png
 """
 
 import sys
@@ -24,7 +24,7 @@ def keys_of(name, ids):
 
 
 @torch.no_grad()
-def main(source, converted, picture):
+def main(source, converted, plot):
     tokenizer = AutoTokenizer.from_pretrained(source)
     ids = tokenizer(TEXT).input_ids
     words = [tokenizer.decode(i).strip() for i in ids]
@@ -46,7 +46,7 @@ def main(source, converted, picture):
         axes.set_xticks(places, words, rotation=90, fontsize="small")
     left.set_ylabel("squared length of the key")
     right.legend(loc="lower right", fontsize="small")
-    figure.savefig(picture, dpi=100)
+    figure.savefig(plot, dpi=100)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,8 @@ def convert(
         bool, Option("--bias", help="Add biases to attention. It lowers KL, but mlx-lm can't load the result.")
     ] = False,
     max_logit: Annotated[
-        str | None, Option(metavar="X|auto", help="Cool the heads that have run away, so that no logit can pass X.")
+        str | None,
+        Option(metavar="X|auto", help="Cool the heads whose logits have exploded, so that no logit can pass X."),
     ] = None,
     data: Data = None,
     tokens: Annotated[

@@ -104,5 +104,5 @@ class Recipe(Options):
 
     @classmethod
     def as_run(cls, recorded: Any) -> Any:
-        """The recipe that a run recorded, with every key. Adam was the only optimiser until there was a key for it."""
+        """The recipe that a run recorded, with every key. Adam was the only optimizer until there was a key for it."""
         return cls.model_validate({"optimizer": "adam"} | recorded) if isinstance(recorded, dict) else recorded

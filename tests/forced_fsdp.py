@@ -18,9 +18,9 @@ def sharding_accelerator(**options):
     prepare = accelerator.prepare
 
     def prepare_and_check(*objects):
-        trunk, optimizer = prepare(*objects)
-        assert all(isinstance(p, torch.distributed.tensor.DTensor) for p in trunk.parameters())
-        return trunk, optimizer
+        decoder, optimizer = prepare(*objects)
+        assert all(isinstance(p, torch.distributed.tensor.DTensor) for p in decoder.parameters())
+        return decoder, optimizer
 
     accelerator.prepare = prepare_and_check
     return accelerator

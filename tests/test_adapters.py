@@ -150,7 +150,7 @@ def test_the_output_has_the_adapters_tokenizer_and_both_licences(trained, source
         (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
     (adapter / "optimizer.pt").write_bytes(b"")
     (adapter / "trainer_state.json").write_text('{"global_step": 5, "max_steps": 9}')
-    assert "optimiser state belongs to the adapter" in assert_converts_to(trained, adapter, out).warnings[0]
+    assert "optimizer state belongs to the adapter" in assert_converts_to(trained, adapter, out).warnings[0]
     files = tiny.contents(out)
     assert files["chat_template.jinja"] == b"{{ messages[0].content }}"
     assert (files["LICENSE"], files["LICENSE.adapter"]) == (b"llama3", b"mit")
@@ -235,13 +235,13 @@ def test_what_would_not_merge_exactly_is_refused_by_name(trained, adapter, out, 
     assert message in refused(adapter, "--out", out)
 
 
-def test_a_lost_or_quantised_base_is_replaced_as_the_message_says(trained, source, adapter, out, refused):
+def test_a_lost_or_quantized_base_is_replaced_as_the_message_says(trained, source, adapter, out, refused):
     moved = source.rename(source.with_name("moved"))
     assert f"Set base_model_name_or_path in {SETTINGS}" in refused(adapter, "--out", out)
     shutil.copytree(moved, source)
     tiny.edit_json(source / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     tiny.edit_tensors(source, lambda stored: stored.update({"lm_head.weight.absmax": torch.ones(1)}))
-    assert "hub id of the unquantised model" in refused(adapter, "--out", out)
+    assert "hub id of the unquantized model" in refused(adapter, "--out", out)
     tiny.edit_json(adapter / SETTINGS, base_model_name_or_path=str(moved))
     assert_converts_to(trained, adapter, out)
 

@@ -70,7 +70,7 @@ def test_a_run_resumes(tmp_path):
     resuming.resume_and_compare(tiny.model(), tmp_path, convert=lambda *a, **o: tiny.convert(*a, bias=True, **o))
 
 
-def test_a_live_optimiser_trains_the_new_biases():
+def test_a_live_optimizer_trains_the_new_biases():
     model = tiny.model()
     optimizer = AdamW(model.parameters(), lr=1e-3, weight_decay=0)
     resuming.step(model, optimizer)

@@ -162,7 +162,7 @@ def with_each(change):
     return lambda folder: tiny.edit_tensors(folder, lambda s: s.update({name: change(t) for name, t in s.items()}))
 
 
-def really_quantised(folder):
+def really_quantized(folder):
     with_config(quantization_config={"quant_method": "awq"})(folder)
     renamed(lambda name: name.replace("q_proj.weight", "q_proj.qweight"))(folder)
 
@@ -177,15 +177,15 @@ FAULTS = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "only GGUF": with_file("model.gguf", b"GGUF", instead_of="model.safetensors"),
     "PEFT adapter": with_file("adapter_config.json", b"{}", instead_of="config.json"),
-    "quantised (bitnet)": with_config(quantization_config={"quant_method": "bitnet"}),
-    "q_proj.qweight)": really_quantised,
+    "quantized (bitnet)": with_config(quantization_config={"quant_method": "bitnet"}),
+    "q_proj.qweight)": really_quantized,
     "zero_to_fp32.py": with_each(lambda tensor: tensor if tensor.ndim == 1 else torch.empty(0)),
     "flattened shards": with_each(lambda tensor: tensor.flatten()[:500]),
     "one rank's shard": with_each(lambda tensor: tensor.chunk(2)[0]),
     "merge_and_unload": renamed(lambda name: "base_model.model." + name.replace("q_proj", "q_proj.base_layer")),
     "unknown prefix": renamed(lambda name: f"policy.{name}"),
-    f"quantised ({Q})": with_tensor(Q, torch.zeros(64, 32, dtype=torch.float8_e4m3fn)),
-    "multimodal wrapper (aria)": with_config(model_type="aria", text_config={}),
+    f"quantized ({Q})": with_tensor(Q, torch.zeros(64, 32, dtype=torch.float8_e4m3fn)),
+    "multimodal model (aria)": with_config(model_type="aria", text_config={}),
     "unsupported model_type 'gpt2'": with_config(model_type="gpt2"),
     "already has QK-norm (model.layers.0": with_tensor("model.layers.0.self_attn.q_norm.weight", torch.ones(16)),
     "no lm_head.weight": without_tensor("lm_head.weight"),
@@ -202,7 +202,7 @@ FAULTS = {
     "doesn't load": with_file("tokenizer.json", b"{}"),
     "embedding has 100 rows": with_config(vocab_size=100),
 }
-ONLY_UNCONVERTIBLE = ("multimodal wrapper (aria)",)
+ONLY_UNCONVERTIBLE = ("multimodal model (aria)",)
 NOT_FINITE = (Q, "model.layers.0.mlp.up_proj.weight")
 
 

@@ -21,16 +21,16 @@ def heat(folder, side, times=300):
 
 
 @pytest.fixture(scope="module")
-def sick_of(source_of, tmp_path_factory):
+def diverged_of(source_of, tmp_path_factory):
     return functools.cache(
         lambda side="q": heat(shutil.copytree(source_of(), tmp_path_factory.mktemp("sick") / "model"), side)
     )
 
 
 @pytest.fixture(scope="module")
-def rescued(sick_of, tmp_path_factory):
+def rescued(diverged_of, tmp_path_factory):
     out = tmp_path_factory.mktemp("rescued") / "out"
-    return out, tiny.convert(sick_of(), out, max_logit=CAP)
+    return out, tiny.convert(diverged_of(), out, max_logit=CAP)
 
 
 @torch.no_grad()
@@ -56,9 +56,9 @@ def on_text(tmp_path):
 
 @pytest.mark.parametrize("side", HOT)
 @pytest.mark.parametrize("style", tiny.STYLES)
-def test_only_the_hot_heads_are_cooled_and_no_ceiling_passes_the_cap(sick_of, out, style, side):
+def test_only_the_hot_heads_are_cooled_and_no_ceiling_passes_the_cap(diverged_of, out, style, side):
     cap = CAP * (3 if style == "full-width" else 1)
-    report = tiny.convert(sick_of(side), out, style=style, max_logit=cap)
+    report = tiny.convert(diverged_of(side), out, style=style, max_logit=cap)
     assert {index: list(layer.heads) for index, layer in report.cooling.layers.items()} == {1: HOT[side]}
     assert 0.6 * cap < max(layer.ceiling for layer in qkconvert.inspect(out, tokens=64).layers) <= cap
     assert report.cooling.peak_before > 10 * cap
@@ -78,25 +78,29 @@ def test_a_cap_that_does_not_bind_changes_nothing(source_of, converted_of, out):
     assert (out / "model.safetensors").read_bytes() == (converted_of() / "model.safetensors").read_bytes()
 
 
-def test_the_two_changes_are_reported_apart(sick_of, rescued, tmp_path):
+def test_the_two_changes_are_reported_apart(diverged_of, rescued, tmp_path):
     (out, report), ids = rescued, tiny.IDS[:1]
-    sick, cooled, converted = tiny.load(sick_of()), cooled_by_hand(sick_of(), report.cooling), tiny.load(out)
-    result = qkconvert.verify(sick_of(), out, **on_text(tmp_path))
+    diverged, cooled, converted = (
+        tiny.load(diverged_of()),
+        cooled_by_hand(diverged_of(), report.cooling),
+        tiny.load(out),
+    )
+    result = qkconvert.verify(diverged_of(), out, **on_text(tmp_path))
     assert max(ceilings(converted)) <= CAP
     assert result.passed
     assert result.kl == pytest.approx(tiny.kl(cooled, converted, ids), rel=1e-2)
-    assert result.cooling.change == pytest.approx(tiny.kl(sick, cooled, ids), rel=1e-2)
-    losses = [model(ids, labels=ids).loss.item() for model in (sick, cooled)]
+    assert result.cooling.change == pytest.approx(tiny.kl(diverged, cooled, ids), rel=1e-2)
+    losses = [model(ids, labels=ids).loss.item() for model in (diverged, cooled)]
     assert [result.cooling.loss_before, result.cooling.loss_after] == pytest.approx(losses, rel=1e-4)
 
 
 @pytest.mark.parametrize("attention_share", [0, 1])
-def test_healing_does_not_bring_the_disease_back(sick_of, tmp_path, out, attention_share):
-    cooling = tiny.convert(sick_of(), tmp_path / "rms", init="rms", max_logit=4).cooling
+def test_healing_does_not_bring_the_disease_back(diverged_of, tmp_path, out, attention_share):
+    cooling = tiny.convert(diverged_of(), tmp_path / "rms", init="rms", max_logit=4).cooling
     recipe = f"tokens: 2048\nseq_len: 64\nrank: 4\nattention_share: {attention_share}\ngenerated_share: 0"
     (tmp_path / "recipe.yaml").write_text(recipe)
     report = qkconvert.heal(tmp_path / "rms", out, recipe=tmp_path / "recipe.yaml")
-    cooled = cooled_by_hand(sick_of(), cooling)
+    cooled = cooled_by_hand(diverged_of(), cooling)
     assert report.kl == pytest.approx(min(report.healing[0].kl_by_step.values()), rel=0.05)
     assert tiny.kl(cooled, tiny.load(out)) < tiny.kl(cooled, tiny.load(tmp_path / "rms"))
     assert max(ceilings(tiny.load(out))) <= 4
@@ -115,13 +119,13 @@ def test_a_constant_offset_is_no_runaway(tmp_path, out):
     assert (cooling.layers, cooling.peak_before > 1000) == ({}, True)
 
 
-def test_the_default_says_that_it_cannot_protect_and_its_command_does(sick_of, out, cli):
-    code, _, stderr = cli(sick_of(), "--out", out, "--tokens", 512)
+def test_the_default_says_that_it_cannot_protect_and_its_command_does(diverged_of, out, cli):
+    code, _, stderr = cli(diverged_of(), "--out", out, "--tokens", 512)
     assert (code, "too high to protect a run" in stderr) == (0, True)
     code, stdout, stderr = cli(*shlex.split(stderr.partition("run away: qkconvert ")[2].splitlines()[0]))
     assert (code, "too high" in stderr, "layer 1 head" in stdout) == (0, False, True)
     chosen = json.loads((out / "qkconvert.json").read_text())["cooling"]["max_logit"]
-    assert f"--max-logit {chosen:g}" in next(x for x in cli("inspect", sick_of())[1].splitlines() if "recomm" in x)
+    assert f"--max-logit {chosen:g}" in next(x for x in cli("inspect", diverged_of())[1].splitlines() if "recomm" in x)
 
 
 @pytest.mark.parametrize("style", tiny.STYLES)
@@ -137,23 +141,23 @@ def test_a_model_whose_gains_have_grown_is_cooled_again(converted_of, tmp_path, 
     assert qkconvert.verify(grown, out, tokens=64).passed
 
 
-def test_cooling_a_faithful_conversion_spares_its_calm_heads(sick_of, rescued, tmp_path, out):
-    tiny.convert(sick_of(), tmp_path / "faithful")
+def test_cooling_a_faithful_conversion_spares_its_calm_heads(diverged_of, rescued, tmp_path, out):
+    tiny.convert(diverged_of(), tmp_path / "faithful")
     report = tiny.convert(tmp_path / "faithful", out, max_logit=CAP)
     assert {index: list(layer.heads) for index, layer in report.cooling.layers.items()} == {1: HOT["q"]}
     assert max(ceilings(tiny.load(out))) <= CAP
-    sick = tiny.load(sick_of())
-    assert tiny.kl(sick, tiny.load(out)) < 1.5 * tiny.kl(sick, tiny.load(rescued[0]))
+    diverged = tiny.load(diverged_of())
+    assert tiny.kl(diverged, tiny.load(out)) < 1.5 * tiny.kl(diverged, tiny.load(rescued[0]))
     assert all(ballast["q_channels"] for ballast in tiny.load(out).config.qk_norm_ballast)
 
 
-def test_patch_cools_too_and_its_config_keeps_the_record(sick_of, rescued, out):
-    model = tiny.load(sick_of())
+def test_patch_cools_too_and_its_config_keeps_the_record(diverged_of, rescued, out):
+    model = tiny.load(diverged_of())
     qkconvert.patch(model, tiny.tokenizer(), max_logit=CAP, tokens=tiny.TOKENS)
     assert torch.equal(tiny.logits(model), tiny.logits(tiny.load(rescued[0])))
     for saved in (model, tiny.tokenizer()):
         saved.save_pretrained(out)
-    assert qkconvert.verify(sick_of(), out, tokens=64).cooling.layers == rescued[1].cooling.layers
+    assert qkconvert.verify(diverged_of(), out, tokens=64).cooling.layers == rescued[1].cooling.layers
 
 
 def test_a_checkpoint_without_a_config_or_a_tokenizer_borrows_them(source, source_of, out, refused, cli):
@@ -161,8 +165,8 @@ def test_a_checkpoint_without_a_config_or_a_tokenizer_borrows_them(source, sourc
         file.unlink()
     assert "--config" in refused(source, "--out", out)
     assert "--tokenizer" in refused(source, "--out", out, "--config", source_of())
-    lenders = ("--config", source_of() / "config.json", "--tokenizer", source_of())
-    assert cli(source, "--out", out, "--tokens", 256, *lenders)[0] == 0
+    fallbacks = ("--config", source_of() / "config.json", "--tokenizer", source_of())
+    assert cli(source, "--out", out, "--tokens", 256, *fallbacks)[0] == 0
     assert (out / "tokenizer.json").read_bytes() == (source_of() / "tokenizer.json").read_bytes()
     assert qkconvert.verify(source, out, tokens=64).passed
 

@@ -24,7 +24,7 @@ def test_unicode_is_read_with_or_without_a_mark(text, codec):
 
 
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])
-def test_line_endings_are_normalised_across_chunks(ending, tmp_path):
+def test_line_endings_are_normalized_across_chunks(ending, tmp_path):
     text = "a" * (CHUNK_BYTES - 1) + "\nb\n"
     (tmp_path / "a.txt").write_bytes(text.replace("\n", ending).encode())
     assert "".join(read_rows(str(tmp_path / "a.txt"))) == text

@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 import qkconvert
-from qkconvert.engine.kept import Kept
+from qkconvert.engine.converted_layers import ConvertedLayers
 from qkconvert.files import SCRATCH_PREFIX, replacing
 from qkconvert.output.destination import check_free, check_out, seal
 
@@ -143,8 +143,8 @@ def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_work(
 ):
     if earlier:
         shutil.copytree(converted_of(init="rms"), out)
-    write = Kept.add
-    monkeypatch.setattr(Kept, "add", lambda *arguments: (put(out / "notes.txt"), write(*arguments)))
+    write = ConvertedLayers.add
+    monkeypatch.setattr(ConvertedLayers, "add", lambda *arguments: (put(out / "notes.txt"), write(*arguments)))
     with pytest.raises(qkconvert.InputError, match="Move"):
         tiny.convert(source_of(), out, overwrite=earlier)
     (out / "notes.txt").unlink()

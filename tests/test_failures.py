@@ -13,7 +13,7 @@ import torch
 
 import qkconvert
 from qkconvert.engine import walk
-from qkconvert.engine.kept import Kept
+from qkconvert.engine.converted_layers import ConvertedLayers
 from qkconvert.output import preflight
 from qkconvert.output.job import Job
 from qkconvert.output.staging import staged
@@ -38,7 +38,7 @@ def failing(monkeypatch):
     monkeypatch.setattr(walk, "SECONDS_PER_BYTE_SAVED", 0)
 
     def arm(error):
-        written, pending, keep = [], [error], Kept.add
+        written, pending, keep = [], [error], ConvertedLayers.add
 
         def add(self, layer, *parts):
             if layer == 1 and pending:
@@ -47,7 +47,7 @@ def failing(monkeypatch):
             written.append(layer)
             keep(self, layer, *parts)
 
-        monkeypatch.setattr(Kept, "add", add)
+        monkeypatch.setattr(ConvertedLayers, "add", add)
         return written
 
     return arm
@@ -125,8 +125,10 @@ CHANGES = {
 @pytest.mark.parametrize("file", CHANGES)
 def test_a_source_that_changes_during_the_run_stops_it(source, out, cli, monkeypatch, file):
     (source / "train.log").write_text("step 1")
-    keep = Kept.add
-    monkeypatch.setattr(Kept, "add", lambda self, i, *parts: keep(self, i, *parts) or i or CHANGES[file](source))
+    keep = ConvertedLayers.add
+    monkeypatch.setattr(
+        ConvertedLayers, "add", lambda self, i, *parts: keep(self, i, *parts) or i or CHANGES[file](source)
+    )
     code, _, stderr = cli(source, "--out", out, "--tokens", 256)
     matters = file != "train.log"
     assert (code, f"{file} changed while" in stderr, out.exists()) == (2 * matters, matters, not matters)

@@ -28,9 +28,9 @@ ONLY_MEASURED = {
 def streamed(folder, scratch):
     checkpoint = open_checkpoint(folder, "any")
     walk = Walk("", Model(checkpoint.architecture, checkpoint.tensors, torch.device("cpu")), scratch, visible=False)
-    stream = walk.stream("text", [Window(ids, "text") for ids in tiny.IDS])
-    walk.run(stream.advance)
-    return torch.stack([torch.cat(list(walk.model.leave(hidden)), 1) for hidden in stream.states()])
+    activations = walk.add_activations("text", [Window(ids, "text") for ids in tiny.IDS])
+    walk.run(activations.advance)
+    return torch.stack([torch.cat(list(walk.model.unembed(hidden)), 1) for hidden in activations.states()])
 
 
 def close(a, b):

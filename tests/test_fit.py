@@ -33,7 +33,7 @@ def logits(heads, x):
 def test_turning_and_balancing_leave_the_logits_alone(layer):
     heads, x = layer
     before, weights = logits(heads, x), heads.q_HdD.clone()
-    heads.turn(1, 2, torch.tensor(0.7))
+    heads.rotate_pair(1, 2, torch.tensor(0.7))
     heads.balance(x)
     assert not torch.allclose(weights, heads.q_HdD, atol=0.01)
     torch.testing.assert_close(logits(heads, x), before, atol=1e-4, rtol=0)
@@ -44,9 +44,9 @@ def test_the_cost_of_a_direction_is_the_variance_of_the_change_in_logits(layer, 
     heads, x = layer
     v, o = torch.randn(K, DIM, D), torch.randn(H, DIM, D)
     context = Context(v, o, ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.3)
-    costs = measure_costs(context, [context.glimpse(heads, x)])
+    costs = measure_costs(context, [context.attention_sample(heads, x)])
     before = logits(heads, x)
-    heads.turn(0, pair, ANGLES[angle])
+    heads.rotate_pair(0, pair, ANGLES[angle])
     heads.q_HdD[: H // K, pair] = heads.k_KdD[0, pair] = 0
 
     p, change = (0.3 * before).masked_fill(~VISIBLE, -torch.inf).softmax(-1), logits(heads, x) - before

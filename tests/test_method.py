@@ -8,7 +8,7 @@ from qkconvert.engine.fitting import token_weights
 from qkconvert.fit import layer
 from qkconvert.fit.channel import ANGLES
 from qkconvert.fit.context import Context
-from qkconvert.fit.cooling import cooling_factors, measure_reach
+from qkconvert.fit.cooling import cooling_factors, estimate_ceilings
 from qkconvert.fit.heads import Heads, project
 from qkconvert.text.windows import Window
 
@@ -97,7 +97,7 @@ def test_a_mark_within_a_window_keeps_its_short_key():
     case, ids = Case(), torch.zeros(T, dtype=torch.long)
     case.x[0, 40] *= 0.05
     case.x[0, 40, 1], ids[40] = 8, 7
-    case.weights[0] = token_weights(Window(ids, "packed"), marks=torch.tensor([7]))
+    case.weights[0] = token_weights(Window(ids, "packed"), special_ids=torch.tensor([7]))
     assert (case.fit().normed("k")[40].norm() / case.kept("k")[40].norm()).item() == pytest.approx(1, abs=0.3)
 
 
@@ -201,10 +201,10 @@ def test_reach_foretells_the_ceiling_and_ignores_an_offset(monkeypatch):
     monkeypatch.setattr(layer, "HEADROOM_SHARES", [1])
     case = with_an_offset(Case(has_bias=True))
     case.q[2] *= 50
-    reach = measure_reach(case.heads(), case.context, case.x.flatten(0, 1), headroom=2)
-    assert (cooling_factors(reach, 30) < 1).tolist() == [False, False, True, False]
+    estimated_ceilings = estimate_ceilings(case.heads(), case.context, case.x.flatten(0, 1), headroom=2)
+    assert (cooling_factors(estimated_ceilings, 30) < 1).tolist() == [False, False, True, False]
     heads = case.heads()
-    heads.cool(cooling_factors(reach, 30))
+    heads.cool(cooling_factors(estimated_ceilings, 30))
     assert case.fit(heads).ceiling() == pytest.approx(30, rel=0.15)
 
 

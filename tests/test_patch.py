@@ -104,7 +104,7 @@ def already_patched(model):
     return model
 
 
-def quantised(model):
+def quantized(model):
     model.config.quantization_config = {"quant_method": "bitsandbytes"}
     return model
 
@@ -119,7 +119,7 @@ def with_another_forward(model):
     ("spoil", "message"),
     [
         (already_patched, "already has QK-norm"),
-        (quantised, "quantised"),
+        (quantized, "quantized"),
         (accelerate.cpu_offload, "offloaded"),
         (lambda model: peft.get_peft_model(model, peft.LoraConfig()), "merge_and_unload"),
         (lambda model: transformers.LlamaForQuestionAnswering(model.config), "not a stock language model"),

@@ -84,7 +84,7 @@ def warnings_of(source, out):
 def test_the_trainer_resumes(tmp_path, family, overrides):
     report, resumed = resuming.resume_and_compare(tiny.model(family, **overrides), tmp_path)
     assert (report.resume.saved_by, report.resume.step) == ("trainer", resuming.SAVED)
-    assert not [warning for warning in report.warnings if "optimiser" in warning]
+    assert not [warning for warning in report.warnings if "optimizer" in warning]
     gain = resumed.model.model.layers[0].self_attn.q_norm.weight
     assert [g["weight_decay"] for g in resumed.optimizer.param_groups if any(p is gain for p in g["params"])] == [0]
 
@@ -169,7 +169,7 @@ SCRIPTS = {
 def test_the_same_script_loads_the_state(tmp_path, out, script):
     model = tiny.model("qwen2")
     before = save_run(tmp_path / "run", model, SCRIPTS[script](model))
-    assert "optimiser" not in " ".join(tiny.convert(tmp_path / "run", out).warnings)
+    assert "optimizer" not in " ".join(tiny.convert(tmp_path / "run", out).warnings)
     model, optimizer = load_run(out, SCRIPTS[script])
     resuming.assert_carried(before, resuming.moments(model, optimizer))
     assert optimizer.param_groups[0].get("param_names") == SCRIPTS[script](model).param_groups[0].get("param_names")
@@ -220,7 +220,7 @@ def test_it_does_not_guess_which_layer_was_frozen(tmp_path, out):
     assert not load_run(out, script)[1].state
 
 
-def test_another_optimiser_starts_afresh_on_the_same_schedule(tmp_path, out):
+def test_another_optimizer_starts_afresh_on_the_same_schedule(tmp_path, out):
     first = resuming.trainer(tiny.model(), tmp_path / "first", optim="adafactor")
     first.train()
     assert "moments will start afresh" in warnings_of(tmp_path / "first/checkpoint-3", out)
@@ -267,14 +267,14 @@ def by_sorted_names(path):
         (by_sorted_names, "can't be matched"),
         (Path.unlink, "has none of"),
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "truncated"),
-        (lambda path: torch.save([1, 2], path), "not the state of a torch optimiser"),
+        (lambda path: torch.save([1, 2], path), "not the state of a torch optimizer"),
         (lambda path: torch.save(Trap(path.parent / "sprung"), path), "unsafe"),
     ],
 )
 def test_what_is_lost_is_named(checkpoint, out, spoil, cause):
     spoil(checkpoint / "optimizer.pt")
     said = warnings_of(checkpoint, out)
-    assert "The optimiser is not carried" in said
+    assert "The optimizer is not carried" in said
     assert cause in said
     assert not (out / "optimizer.pt").exists()
     assert not (checkpoint / "sprung").exists()

@@ -1,4 +1,4 @@
-"""`patch` with an optimiser, and the moments against the converted model's true gradients."""
+"""`patch` with an optimizer, and the moments against the converted model's true gradients."""
 
 import copy
 
@@ -139,7 +139,7 @@ def test_fresh_norms_start_q_and_k_over():
         assert [bool(value.any()) for value in state.values()] == [".q_" not in name and ".k_" not in name] * 3, name
 
 
-def test_a_failure_leaves_the_optimiser_as_it_was(monkeypatch):
+def test_a_failure_leaves_the_optimizer_as_it_was(monkeypatch):
     model = tiny.model()
     optimizer = measuring(model)
     before = copy.deepcopy(optimizer.state_dict())
@@ -158,7 +158,7 @@ def test_a_failure_leaves_the_optimiser_as_it_was(monkeypatch):
         (lambda model: "adamw", "not str"),
     ],
 )
-def test_other_optimisers_are_refused(make, cause):
+def test_other_optimizers_are_refused(make, cause):
     model = tiny.model()
     with pytest.raises(qkconvert.InputError, match=cause):
         patch(model, make(model))

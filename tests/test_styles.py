@@ -88,7 +88,7 @@ def test_no_logit_passes_the_ceiling_whatever_q_and_k_are(style, seed, exponent,
 
 @pytest.mark.parametrize("style", STYLES)
 @torch.no_grad()
-def test_values_are_never_normalised(converted_of, style):
+def test_values_are_never_normalized(converted_of, style):
     model, x = tiny.load(converted_of(style=style)).model, torch.randn(1, 9, 32)
     attention, rope = model.layers[0].self_attn, model.rotary_emb(x, torch.arange(9)[None])
     before = attention(x, rope, None)[0]
@@ -187,6 +187,6 @@ def test_peft_has_default_targets_and_servers_are_not_misled(converted_of):
     model = tiny.load(converted_of(style="per-head"))
     norm = model.model.layers[0].self_attn.q_norm
     assert not type(norm).__name__.endswith("RMSNorm")
-    assert not list(norm.normalise.parameters())
+    assert not list(norm.normalize.parameters())
     assert not [pattern for pattern in model.config.base_model_tp_plan if "self_attn" in pattern]
     assert peft.get_peft_model(model, peft.LoraConfig()).peft_config["default"].target_modules == {"q_proj", "v_proj"}

@@ -46,7 +46,7 @@ def run(source_of, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("checkpoint", [True, "checkpoint-2", "bare"], ids=["last", "with-optimiser", "without"])
+@pytest.mark.parametrize("checkpoint", [True, "checkpoint-2", "bare"], ids=["last", "with-optimizer", "without"])
 def test_resuming_from_the_sources_checkpoint(run, checkpoint):
     trainer = trainer_of(tiny.load(run / "rescued"), run)
     with pytest.raises(qkconvert.InputError, match="old q and k under the new norms"):
@@ -115,7 +115,7 @@ def test_a_qwen2s_output_bias_is_as_if_frozen(converted_of, tmp_path):
     torch.testing.assert_close(held.state_dict(), trained(frozen, tmp_path, every=None).model.state_dict())
 
 
-def test_its_optimiser_state_loads_with_or_without_the_callback(converted_of, tmp_path):
+def test_its_optimizer_state_loads_with_or_without_the_callback(converted_of, tmp_path):
     trained(tiny.load(converted_of("qwen2")), tmp_path, **SAVING)
     checkpoint = tmp_path / "checkpoint-2"
     assert not output_biases(trained(tiny.load(checkpoint), tmp_path, resume=checkpoint).model).any()

@@ -11,14 +11,14 @@ from huggingface_hub.errors import RevisionNotFoundError
 
 from ..errors import InputError, MachineError
 from ..families.architecture import Architecture
-from ..families.family import Fields
-from ..families.refusals import UNQUANTISED
+from ..families.family import RawConfig
+from ..families.refusals import UNQUANTIZED
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE
 from .config import read_config, resolve
+from .duplicates import check_duplicate_weights
 from .location import Location, locate
 from .lora import SETTINGS_FILE, Parts, Settings, parts_by_tensor, read_settings
-from .rivals import check_rivals
 from .weights import ADAPTER_FILES, ENTRY_FILES, Weights
 
 _TRAINING_STATE = re.compile(r"optimizer(\.pt|\.bin|_0/.+)|[^/]+/[^/]*_optim_states\.pt")
@@ -49,7 +49,7 @@ class Adapter:
     def parts(self, architecture: Architecture) -> dict[str, Parts]:
         return parts_by_tensor(self.weights, self.settings, architecture)
 
-    def config_over(self, raw: Fields) -> Fields:
+    def config_over(self, raw: RawConfig) -> RawConfig:
         """The base's config, with the class, the labels and the vocabulary that the adapter was trained with."""
         base, raw = resolve(raw, self.base.name), copy.deepcopy(raw)
         whole = {name: entry.shape for name, parts in self.parts(base).items() if (entry := parts.whole)}
@@ -62,12 +62,12 @@ class Adapter:
             raw.get("text_config", raw)["vocab_size"] = rows[0]
         return raw
 
-    def warnings(self, raw: Fields) -> list[str]:
+    def warnings(self, raw: RawConfig) -> list[str]:
         """`raw` is the config that is used."""
-        warnings = check_rivals(self.weights)
+        warnings = check_duplicate_weights(self.weights)
         if any(map(_TRAINING_STATE.fullmatch, self.location.sizes)):
             warnings.append(
-                "This checkpoint's optimiser state belongs to the adapter, and is not carried: the output is a whole "
+                "This checkpoint's optimizer state belongs to the adapter, and is not carried: the output is a whole "
                 "model. Start a new run from it, with a new adapter and a new warm-up."
             )
         if "config.json" in self.location.sizes:
@@ -88,8 +88,8 @@ class Adapter:
             yield
         except InputError as error:
             remedy = error.remedy
-            if remedy.startswith(UNQUANTISED):
-                remedy = _name_the_base(self.location, "the unquantised model")
+            if remedy.startswith(UNQUANTIZED):
+                remedy = _name_the_base(self.location, "the unquantized model")
             raise type(error)(
                 f"The base of the adapter {self.location.name} can't be used. {error.cause}", remedy
             ) from error

@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ..errors import InputError, first_line
 from ..families.architecture import Architecture
-from ..families.family import Fields, NoTargetError
+from ..families.family import NoTargetError, RawConfig
 from ..families.refusals import SUPPORTED
 from ..families.translation import translate
 from ..files import read_json
@@ -33,7 +33,7 @@ _SIZE_LIMITS = {
 }
 
 
-def read_config(location: Location) -> Fields:
+def read_config(location: Location) -> RawConfig:
     if "config.json" in location.sizes:
         return read_json(location.fetch("config.json"), MAX_CONFIG_BYTES)
     try:
@@ -44,7 +44,7 @@ def read_config(location: Location) -> Fields:
     raise InputError(f"{location.name} has no config.json.", remedy)
 
 
-def resolve(raw: Fields, name: str = "the model") -> Architecture:
+def resolve(raw: RawConfig, name: str = "the model") -> Architecture:
     """What transformers makes of these keys, without running any code that they name."""
     for part in (raw, raw.get("text_config")):
         _check_sizes(part if isinstance(part, dict) else {}, name)
@@ -67,14 +67,14 @@ def without_target(name: str) -> Iterator[None]:
         raise InputError(f"{name} can't be converted: {error}.", SUPPORTED) from None
 
 
-def _check_sizes(raw: Fields, name: str) -> None:
+def _check_sizes(raw: RawConfig, name: str) -> None:
     for key, limit in _SIZE_LIMITS.items():
         value = raw.get(key)
         if value is not None and not (type(value) is int and 1 <= value <= limit):
             raise InputError(f"{key} of {name} is {value!r:.40}, not a whole number from 1 to {limit:,}.", _FIX)
 
 
-def _config(raw: Fields) -> PreTrainedConfig:
+def _config(raw: RawConfig) -> PreTrainedConfig:
     fields = {key: copy.deepcopy(value) for key, value in raw.items() if not key.startswith("_")}
     kind = fields.pop("model_type")
     if kind == "mistral" and "layer_types" in fields:  # as AutoConfig.from_pretrained does
@@ -93,7 +93,7 @@ def _config(raw: Fields) -> PreTrainedConfig:
 
 
 def _check_geometry(architecture: Architecture) -> None:
-    config, trunk = architecture.text, architecture.skeleton.get_decoder()
+    config, decoder = architecture.text, architecture.skeleton.get_decoder()
     if not (
         architecture.family.target or (architecture.is_plain_decoder and architecture.is_target)
     ):  # it is only measured, by its own code
@@ -111,7 +111,7 @@ def _check_geometry(architecture: Architecture) -> None:
     fields = translate(architecture)
     if "num_experts" in fields and not 1 <= config.num_experts_per_tok <= fields["num_experts"]:
         raise ValueError("num_experts_per_tok must be between 1 and the number of experts")
-    cos, _ = type(trunk.rotary_emb)(config)(torch.zeros(1), torch.arange(2)[None])
+    cos, _ = type(decoder.rotary_emb)(config)(torch.zeros(1), torch.arange(2)[None])
     may_be_partial = fields["model_type"] in ("glm4_moe", "qwen3_next")
     if not cos.isfinite().all() or not (cos.shape[-1] == architecture.head_dim or may_be_partial):
         raise ValueError("its RoPE settings don't give a finite turn to every channel of a head")

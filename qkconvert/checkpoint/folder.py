@@ -14,17 +14,17 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedTokenizerBa
 
 from ..errors import InputError
 from ..families.architecture import Architecture
-from ..families.family import Fields
-from ..families.refusals import refuse_unconvertible, text_type, without_quantisation
+from ..families.family import RawConfig
+from ..families.refusals import refuse_unconvertible, text_type, without_quantization
 from ..families.table import TARGETS
 from ..results.record import RECORD_FILE, Report, Source, read_record
 from .adapter import Adapter, open_adapter
 from .config import read_config, resolve
+from .duplicates import check_duplicate_weights
 from .identity import describe
 from .location import Location, locate
 from .lora import SETTINGS_FILE
 from .merged import Merged
-from .rivals import check_rivals
 from .shapes import check_saved_whole, check_tensors, expected_shapes
 from .tokenizer import load_tokenizer, tokenizer_files
 from .weights import Entry, Weights, weight_files
@@ -38,7 +38,7 @@ _LEFTOVER = "The weights are floats, so the config's quantization_config is a le
 @dataclass
 class Checkpoint:
     location: Location  # of the whole model's weights: for an adapter, its base
-    raw_config: Fields
+    raw_config: RawConfig
     architecture: Architecture
     tokenizer: PreTrainedTokenizerBase
     tokenizer_location: Location
@@ -75,7 +75,7 @@ class Checkpoint:
         architecture = self.architecture
         with self.adapter.blaming_base() if self.adapter else nullcontext():
             weights = Weights(self.location, architecture.name_of, self._entry_file)
-            self.notes += check_rivals(weights) if weights.entry_file and not self._entry_file else []
+            self.notes += check_duplicate_weights(weights) if weights.entry_file and not self._entry_file else []
             check_saved_whole(self.location.name, weights.entries)
         if self._is_tied and architecture.embedding not in weights and architecture.head in weights.entries:
             weights.entries[architecture.embedding] = weights.entries.pop(architecture.head)
@@ -112,9 +112,9 @@ class Checkpoint:
         return read_record(self.given.fetch(RECORD_FILE)) if RECORD_FILE in self.given.sizes else None
 
     def describe(self) -> Source:
-        lenders = {"tokenizer": self.tokenizer_location, "config": self.config_location}
+        fallbacks = {"tokenizer": self.tokenizer_location, "config": self.config_location}
         own = {"tokenizer": _tokenizer_location(self.given, self.location), "config": self.location}
-        borrowed = {part: lender.name for part, lender in lenders.items() if lender.name != own[part].name}
+        borrowed = {part: fallback.name for part, fallback in fallbacks.items() if fallback.name != own[part].name}
         base = {"base": self.location.name, "base_revision": self.location.revision} if self.adapter else {}
         source = describe(self.name, self.given.revision, self.architecture, self.tensors)
         return source.model_copy(update=borrowed | base)
@@ -193,17 +193,17 @@ def open_checkpoint(
     given = locate(model, revision)
     adapter = open_adapter(given, must_be_whole=role == "converted")
     location = adapter.base if adapter else given
-    config_location = location if config is None else _lender(config)
+    config_location = location if config is None else _fallback(config)
     with adapter.blaming_base() if adapter else nullcontext():
         stated = read_config(config_location)
-        raw = without_quantisation(stated, location.name)
+        raw = without_quantization(stated, location.name)
         _check_role(raw, location.name, role, trust_remote_code)
     notes = [_LEFTOVER] * (raw is not stated)
     if adapter:
         raw = adapter.config_over(raw)
         notes += adapter.warnings(raw)
     architecture = _usable_architecture(raw, location, role)
-    tokenizer_location = _tokenizer_location(given, location) if tokenizer is None else _lender(tokenizer)
+    tokenizer_location = _tokenizer_location(given, location) if tokenizer is None else _fallback(tokenizer)
     loaded = load_tokenizer(tokenizer_location, architecture.config, trust_remote_code)
     check_vocabulary(loaded, architecture.text)
     return Checkpoint(
@@ -211,7 +211,7 @@ def open_checkpoint(
     )
 
 
-def _usable_architecture(raw: Fields, location: Location, role: Role) -> Architecture:
+def _usable_architecture(raw: RawConfig, location: Location, role: Role) -> Architecture:
     architecture = resolve(raw, location.name)
     if not architecture.is_plain_decoder:
         cause = f"{location.name} has the unsupported model_type '{raw['model_type']}'."
@@ -235,13 +235,13 @@ def check_vocabulary(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfi
         raise InputError(cause, "Use the tokenizer that the model was trained with.")
 
 
-def _lender(model: Name) -> Location:
+def _fallback(model: Name) -> Location:
     """A model, or its folder by way of the very file that is wanted from it."""
     path = Path(model)
     return locate(path.parent if path.name in ("config.json", "tokenizer.json") and path.is_file() else model)
 
 
-def _check_role(raw: Fields, name: str, role: Role, trust_remote_code: bool) -> None:
+def _check_role(raw: RawConfig, name: str, role: Role, trust_remote_code: bool) -> None:
     is_target = text_type(raw, name) in TARGETS
     if role == "converted" and not is_target:
         raise InputError(f"{name} is not a converted model.", "Pass a folder that qkconvert wrote.")

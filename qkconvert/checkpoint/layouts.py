@@ -3,7 +3,7 @@
 import re
 
 from ..errors import InputError
-from ..families.refusals import UNQUANTISED
+from ..families.refusals import UNQUANTIZED
 from ..files import RESTORE
 from .location import Location
 
@@ -11,7 +11,7 @@ ZERO_TO_FP32 = "Gather them with `python zero_to_fp32.py . DIR` in the checkpoin
 THEN_PASS = "Then pass DIR, giving --config and --tokenizer the model that the run began from if DIR lacks those."
 _MERGE = "Merge the shards into DIR with"
 _LAYOUTS = {  # a file's name: what it shows, and the remedy
-    r"[^/]*\.(?i:gguf)": ("only GGUF weights", UNQUANTISED),
+    r"[^/]*\.(?i:gguf)": ("only GGUF weights", UNQUANTIZED),
     r"adapter_model\.(safetensors|bin)": ("an adapter's weights without its adapter_config.json", RESTORE),
     r"model_world_size_\d+_rank_\d+\.pt": (
         "FSDP's shards, one for each rank",

@@ -6,14 +6,14 @@ from collections.abc import Collection, Container, Mapping
 
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
-from ..families.refusals import UNQUANTISED
+from ..families.refusals import UNQUANTIZED
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE
 from .layouts import THEN_PASS, ZERO_TO_FP32
 from .weights import FLOATS, Entry
 
 _MISMATCH = "Use the config.json that was saved with these weights."
-_QUANTISERS = re.compile(r"\.(qweight|qzeros|weight_(packed|scale(_inv)?)|scales|absmax|SCB)$")
+_QUANTIZERS = re.compile(r"\.(qweight|qzeros|weight_(packed|scale(_inv)?)|scales|absmax|SCB)$")
 _PEFT = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|original_module)\.")
 _GATHER_FSDP = "Save it again with FSDP's FULL_STATE_DICT, which gathers the shards, and pass that."
 
@@ -32,8 +32,8 @@ def expected_shapes(architecture: Architecture, stored: Container[str] = ()) -> 
 def check_saved_whole(name: str, stored: Mapping[str, Entry]) -> None:
     """The faults of a save that would look like a wrong config."""
     for entry in stored.values():
-        if _QUANTISERS.search(entry.key):
-            raise InputError(f"{name} is quantised ({entry.key}).", UNQUANTISED)
+        if _QUANTIZERS.search(entry.key):
+            raise InputError(f"{name} is quantized ({entry.key}).", UNQUANTIZED)
         if _PEFT.search(entry.key):
             cause = f"{name} is the whole state dict of a PeftModel, with its LoRA weights unmerged ({entry.key})."
             remedy = "Load it into that PeftModel, merge with merge_and_unload, and save that with save_pretrained."
@@ -57,7 +57,7 @@ def check_tensors(name: str, architecture: Architecture, stored: Mapping[str, En
     expected = expected_shapes(architecture, stored)
     for key, entry in stored.items():
         if key in expected and entry.dtype not in FLOATS.values():
-            raise InputError(f"{name} is quantised ({entry.key}).", UNQUANTISED)
+            raise InputError(f"{name} is quantized ({entry.key}).", UNQUANTIZED)
         if key not in expected and re.search(r"\.(q|k)_(layer)?norm\.", key):
             raise InputError(f"{name} already has QK-norm ({entry.key}).", "Train it as it is.")
     _check_head(name, architecture, stored)
@@ -91,7 +91,7 @@ def _check_absent(name: str, architecture: Architecture, key: str, stored: Mappi
         tied = 'Set "tie_word_embeddings": true in config.json if they were tied in training'
         embedder = f'"architectures": ["{architecture.class_ending_in("Model")}"] if it is an embedder'
         raise InputError(f"{name} has no {key}, and its embeddings are not tied.", f"{tied}, or {embedder}.")
-    ending = "." + key.removeprefix(architecture.trunk)
+    ending = "." + key.removeprefix(architecture.decoder_path)
     if key == architecture.embedding and (found := next((e.key for e in stored.values() if e.key.endswith(ending)), 0)):
         cause = f"The tensors of {name} have an unknown prefix: {key} is stored as {found}."
         raise InputError(cause, "Save the weights again without that prefix.")

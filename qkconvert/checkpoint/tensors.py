@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..families.architecture import Architecture
-from ..families.family import Derived
+from ..families.family import TensorTransform
 
 BLOCK_ROWS = 4096
 
@@ -77,9 +77,11 @@ class Translated(Edited):
     """
 
     def __init__(self, source: Tensors, architecture: Architecture, target: Architecture | None = None) -> None:
-        self.derived: dict[str, Derived] = {}
+        self.derived: dict[str, TensorTransform] = {}
         for name in source.entries:
-            self.derived |= architecture.derive(name) or ({name: Derived(name)} if name in source.unrounded else {})
+            self.derived |= architecture.derive(name) or (
+                {name: TensorTransform(name)} if name in source.unrounded else {}
+            )
         made = {}
         for name, how in self.derived.items():
             entry = source.entries[how.source]
@@ -92,8 +94,8 @@ class Translated(Edited):
         consumed = {how.source for how in self.derived.values()} - self.derived.keys()
         self.entries = {name: entry for name, entry in self.entries.items() if name not in consumed}
 
-    def how(self, name: str) -> Derived:
-        return self.derived.get(name) or Derived(name)
+    def how(self, name: str) -> TensorTransform:
+        return self.derived.get(name) or TensorTransform(name)
 
     def row_blocks(self, name: str) -> Iterator[Tensor]:
         how = self.derived.get(name)

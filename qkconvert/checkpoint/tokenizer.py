@@ -9,7 +9,7 @@ from ..errors import InputError, first_line
 from ..files import RESTORE
 from .location import Location
 from .tokenizer_probes import first_difference
-from .tokenizer_readings import SETTINGS_FILE, Readings
+from .tokenizer_variants import SETTINGS_FILE, TokenizerVariants
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _FILES = re.compile(
@@ -27,10 +27,10 @@ def tokenizer_files(location: Location, trust_remote_code: bool) -> list[str]:
 
 
 def load_tokenizer(location: Location, config: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    """The tokenizer to run the model with. `Readings.of` the result gives the other ways to read its files."""
+    """The tokenizer to run the model with. `TokenizerVariants.of` the result gives the other ways to read its files."""
     _fetch(location, trust_remote_code)
     try:
-        tokenizer = Readings.load(location.folder, config, trust_remote_code).chosen()
+        tokenizer = TokenizerVariants.load(location.folder, config, trust_remote_code).chosen()
     except RecursionError:  # the id of an empty token is the unknown token's, even if that is the empty one
         raise _empty_tokens(location) from None
     except Exception as error:  # the tokenizers library raises bare Exceptions
@@ -67,13 +67,13 @@ def tokenizer_difference(
     one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase, ids_only: bool = False
 ) -> str | None:
     """The first thing that `other` does differently. Unless `ids_only`, also as its users will load it."""
-    difference = first_difference(Readings.of(one).defined, Readings.of(other).defined, ids_only)
-    return difference if difference or ids_only else difference_for_users(one, Readings.of(other))
+    difference = first_difference(TokenizerVariants.of(one).defined, TokenizerVariants.of(other).defined, ids_only)
+    return difference if difference or ids_only else difference_for_users(one, TokenizerVariants.of(other))
 
 
-def difference_for_users(one: PreTrainedTokenizerBase, output: Readings) -> str | None:
+def difference_for_users(one: PreTrainedTokenizerBase, output: TokenizerVariants) -> str | None:
     """The first thing in which transformers' load of an output departs from both `one` and its tokenizer.json."""
-    source = Readings.of(one)
+    source = TokenizerVariants.of(one)
     difference = first_difference(one, output.in_5)
     if difference and (one is source.defined or first_difference(source.defined, output.in_5)):
         return difference

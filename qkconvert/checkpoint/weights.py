@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from ..families.refusals import UNQUANTISED
+from ..families.refusals import UNQUANTIZED
 from ..files import RESTORE, read_json
 from .layouts import refuse_other_layouts
 from .lazy import Lazy
@@ -109,7 +109,7 @@ class Weights(Tensors):
 
     def _dtype(self, code: str) -> torch.dtype:
         if code not in DTYPES:
-            raise InputError(f"{self.location.name} is quantised ({code}).", UNQUANTISED)
+            raise InputError(f"{self.location.name} is quantized ({code}).", UNQUANTIZED)
         return DTYPES[code]
 
     def _open(self, file: str) -> safe_open:

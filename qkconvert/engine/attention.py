@@ -50,7 +50,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionInputs:
     """One window's queries and keys, after any norm and RoPE."""
 
     q_HTd: Tensor
@@ -69,7 +69,7 @@ class Sight:
         return torch.stack([logits.mul_(visible).abs_().max() for logits, visible in self.logit_chunks()]).max()
 
 
-Observer = Callable[[Sight], object]
+Observer = Callable[[AttentionInputs], object]
 # For the layer that is running: what to multiply its queries by, as [H, 1, d], and whom to show them.
 running: ContextVar[tuple[Tensor | None, Observer | None]] = ContextVar("running", default=(None, None))
 
@@ -82,7 +82,7 @@ def _attend(
         q = q * cooling.to(q.dtype)
     if observe:
         for q_HTd, k_KTd in zip(q, k, strict=True):
-            observe(Sight(q_HTd, k_KTd, scaling, mask))
+            observe(AttentionInputs(q_HTd, k_KTd, scaling, mask))
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
         if options.get("softcap") is not None or options.get("s_aux") is not None:  # SDPA has neither

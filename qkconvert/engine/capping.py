@@ -18,12 +18,12 @@ _MARGIN = 0.985
 
 
 def cool_heads(fit: LayerFit, ceiling: Ceiling, cap: float) -> tuple[Fitted, LayerCooling]:
-    """Reach only foretells the ceiling, so the fit is tried, and tried again with a lower limit until it holds."""
-    reach_H = fit.reach()
-    highest = reach_H.max().item()
+    """The ceiling is only estimated, so the fit is tried, and tried again with a lower limit until it holds."""
+    estimated_ceiling_H = fit.estimated_ceilings()
+    highest = estimated_ceiling_H.max().item()
     limit = highest if highest * HEADROOM_SHARES[0] <= cap else cap
     for attempt in itertools.count(1):
-        factor_H = cooling_factors(reach_H, limit)
+        factor_H = cooling_factors(estimated_ceiling_H, limit)
         fitted = fit.fit(factor_H)
         if (found := ceiling(fitted)) <= cap:
             break

@@ -18,13 +18,15 @@ def channel_ceilings(layer: Layer, call: Call) -> Tensor:
     """The logit of a query and a key that lie wholly in one channel and its partner under RoPE: [heads, head size]."""
     architecture, attention = layer.model.architecture, layer.attention
     cos_d = call.kwargs["position_embeddings"][0][0, 0]  # at the first position, only what YaRN lengthens by
-    turned = len(cos_d) if architecture.family.has_rope(architecture.text, layer.index) else 0
+    rotary_dim = len(cos_d) if architecture.family.has_rope(architecture.text, layer.index) else 0
     q, k = (
         _greatest_lengths(norm, heads, attention.head_dim, layer.model.device)
         for norm, heads in zip(architecture.norms_of(attention), architecture.head_counts, strict=True)
     )
     for lengths in (q, k):
-        lengths[:, :turned] = lengths[:, :turned].unflatten(1, (2, turned // 2)).amax(1).repeat(1, 2) * cos_d[:turned]
+        lengths[:, :rotary_dim] = (
+            lengths[:, :rotary_dim].unflatten(1, (2, rotary_dim // 2)).amax(1).repeat(1, 2) * cos_d[:rotary_dim]
+        )
     stretch = attention.scaling * architecture.family.query_stretch(architecture.text) * _ROUNDING
     return (q.unflatten(0, (len(k), -1)) * k[:, None]).flatten(0, 1) * stretch
 

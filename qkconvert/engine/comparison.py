@@ -58,7 +58,7 @@ def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
     expected = resolve(converted_fields(source.architecture, source.raw_config, "qwen3", bias))
     keys = [key for key in translated if key not in _INCIDENTAL]
     changed = [key for key in keys if _setting(expected.text, key) != _setting(found.text, key)]
-    if expected.is_wrapper and found.is_wrapper:
+    if expected.is_vision_language and found.is_vision_language:
         changed += _changed_around_the_text(expected.config, found.config)
     unlike = [key for key in changed if key in _SHAPE] + ["their kind"] * (expected.task != found.task)
     if unlike or _layer_tensors(expected) != _layer_tensors(found):
@@ -68,7 +68,7 @@ def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
 
 
 def _changed_around_the_text(expected: PreTrainedConfig, found: PreTrainedConfig, path: str = "") -> Iterator[str]:
-    """The settings of a wrapper and of its tower."""
+    """The settings of a vision-language model and of its tower."""
     skipped = {"text_config", *_INCIDENTAL, *(field.name for field in fields(PreTrainedConfig))}
     for key in (field.name for field in fields(expected) if field.name not in skipped):
         one, other = _setting(expected, key), _setting(found, key)
@@ -98,7 +98,7 @@ def changed_tensors(source: Checkpoint, converted: Checkpoint) -> Iterator[str]:
     sides = [Model(architecture, tensors, cpu) for tensors in (expected, converted.tensors)]
     shapes = architecture.skeleton.state_dict()
     for name in dict.fromkeys([*shapes, *map(fused_name, expected.entries)]):
-        if name.startswith(architecture.trunk) and _may_change(name):
+        if name.startswith(architecture.decoder_path) and _may_change(name):
             continue
         if name in (architecture.embedding, architecture.head):
             one, other = (m.tensors.row_blocks(name if name in m.tensors else architecture.embedding) for m in sides)

@@ -12,17 +12,17 @@ from ..checkpoint.tensors import Edited, Translated
 from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import Architecture, fused_name
-from ..families.family import Fields
+from ..families.family import RawConfig
 from ..fit.layer import Fitted
 from ..options import FitOptions
 from ..results.record import MEASURES, Ballast, LayerCooling, Report, Source
 from ..text.selection import Corpus
+from .cap_sweep import lowest_free_cap, sweep_caps
 from .capping import cool_heads, lower_gains
+from .converted_layers import ConvertedLayers
 from .fitting import LayerFit, token_weights
-from .kept import Kept
 from .model import Layer, Model
 from .selfcheck import LayerCheck, SelfCheck
-from .survey import lowest_free_cap, survey_caps
 from .walk import Walk
 
 _OWN_ERROR_WEIGHT = 4  # cooling is asked for, while a new fit's own error is not
@@ -37,15 +37,15 @@ class Converted:
     report: Report
     tensors: Edited  # all of the converted model's, read from the source and the scratch folder when asked for
     translated: Translated
-    kept: Kept
+    layers: ConvertedLayers
 
     def changes(self) -> dict[str, Tensor]:
         """The tensors that are not the source's as they were."""
         return {name: self.tensors.read(name) for name in {*self.tensors.made, *self.translated.made}}
 
-    def config_notes(self) -> Fields:
+    def config_notes(self) -> RawConfig:
         """For the config, where they outlive `save_pretrained`."""
-        notes: Fields = {"qk_norm_ballast": [layer.ballast.model_dump() for layer in self.report.layers]}
+        notes: RawConfig = {"qk_norm_ballast": [layer.ballast.model_dump() for layer in self.report.layers]}
         if cooling := self.report.cooling:
             notes["qk_norm_cooling"] = cooling.model_dump(mode="json", include={"max_logit", "layers"})
         return notes
@@ -61,10 +61,10 @@ class Conversion:
         self._translated = Translated(source.tensors, source.architecture, target)
         self._target = Model(target, self._translated, source.device)
         self._cap = self._choose_cap(scratch)
-        self._walk, self._kept = Walk("Converting layers", source, scratch), Kept(scratch, target)
-        self._calibration = self._walk.stream("calibration", corpus.windows)
-        marks = torch.tensor(corpus.marks, dtype=torch.long)
-        self._weights = [token_weights(window, marks).to(source.device) for window in corpus.windows]
+        self._walk, self._layers = Walk("Converting layers", source, scratch), ConvertedLayers(scratch, target)
+        self._calibration = self._walk.add_activations("calibration", corpus.windows)
+        special_ids = torch.tensor(corpus.special_ids, dtype=torch.long)
+        self._weights = [token_weights(window, special_ids).to(source.device) for window in corpus.windows]
         self._check = SelfCheck(self._walk, corpus.held_out, self._target, cools=self._cap is not None)
 
     def run(self, origin: Source) -> Converted:
@@ -79,17 +79,17 @@ class Conversion:
             calibration=self._corpus.used(),
             warnings=_offset_warning([index for index, note in enumerate(notes) if note.removed_offsets]),
         )
-        return Converted(report, self._kept.over(self._translated), self._translated, self._kept)
+        return Converted(report, self._layers.over(self._translated), self._translated, self._layers)
 
     def _choose_cap(self, scratch: Path) -> float | None:
         if self._options.max_logit != "auto":
             return self._options.max_logit
-        return lowest_free_cap(survey_caps(self._source, self._corpus.held_out, self._options, scratch))
+        return lowest_free_cap(sweep_caps(self._source, self._corpus.held_out, self._options, scratch))
 
     def _convert_layer(self, layer: Layer) -> _Note:
         fitted, cooling = self._fit(layer)
         saved = self._as_saved(layer, fitted)
-        self._kept.add(layer.index, saved, fitted.maps)
+        self._layers.add(layer.index, saved, fitted.maps)
         q_channels, k_channels = (c[:1] if len(set(c)) == 1 else c for c in fitted.channels)
         ballast = Ballast(q_channels=q_channels, k_channels=k_channels)
         if not fitted.maps:  # the rows are as they were

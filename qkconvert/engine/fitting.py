@@ -9,28 +9,28 @@ from torch import Tensor, nn
 from ..checkpoint.tensors import Translated
 from ..errors import InputError
 from ..fit.context import Context
-from ..fit.cooling import measure_reach
+from ..fit.cooling import estimate_ceilings
 from ..fit.heads import Heads
 from ..fit.layer import Fitted, fit_ballast, fit_gains_only
 from ..options import FitOptions
 from ..text.selection import WINDOW
 from ..text.windows import Window
+from .activations import Activations
 from .model import Layer
-from .stream import Stream
 
 _SAMPLE_WINDOWS = 8
-_MARK_WEIGHT, _AFTER_MARK_WEIGHT, _MOST_MARKS_SHARE = 40, 4, 0.5
-_PICTURE_WEIGHT = 3  # a picture has few tokens for the work that it takes, and they are unlike text
+_SPECIAL_WEIGHT, _AFTER_SPECIAL_WEIGHT, _MOST_SPECIAL_SHARE = 40, 4, 0.5
+_IMAGE_WEIGHT = 3  # an image has few tokens for the work that it takes, and they are unlike text
 
 
-def token_weights(window: Window, marks: Tensor) -> Tensor:
+def token_weights(window: Window, special_ids: Tensor) -> Tensor:
     """EOS, BOS and chat markers are few, but heads rest on them as on the first token, and a text opens after them."""
-    is_mark = torch.isin(window.ids, marks)
-    is_mark[: max(1, window.text_start)] = False  # a picture's tokens are special too
-    room = min(1.0, _MOST_MARKS_SHARE * len(is_mark) / (_MARK_WEIGHT * max(1, int(is_mark.sum()))))
-    is_after = nn.functional.pad(is_mark, (2, 0)).unfold(0, 2, 1)[:-1].any(1)
-    weights = 1 + room * torch.where(is_mark, _MARK_WEIGHT - 1, is_after * (_AFTER_MARK_WEIGHT - 1))
-    weights[: window.text_start] *= _PICTURE_WEIGHT
+    is_special = torch.isin(window.ids, special_ids)
+    is_special[: max(1, window.text_start)] = False  # an image's tokens are special too
+    room = min(1.0, _MOST_SPECIAL_SHARE * len(is_special) / (_SPECIAL_WEIGHT * max(1, int(is_special.sum()))))
+    is_after = nn.functional.pad(is_special, (2, 0)).unfold(0, 2, 1)[:-1].any(1)
+    weights = 1 + room * torch.where(is_special, _SPECIAL_WEIGHT - 1, is_after * (_AFTER_SPECIAL_WEIGHT - 1))
+    weights[: window.text_start] *= _IMAGE_WEIGHT
     return weights
 
 
@@ -38,7 +38,12 @@ class LayerFit:
     """`text` is a stream that has reached `layer`. Only `fit` needs the `weights` of its tokens."""
 
     def __init__(
-        self, layer: Layer, translated: Translated, text: Stream, options: FitOptions, weights: Sequence[Tensor] = ()
+        self,
+        layer: Layer,
+        translated: Translated,
+        text: Activations,
+        options: FitOptions,
+        weights: Sequence[Tensor] = (),
     ) -> None:
         self._weights = weights
         self.layer, self._translated, self._text, self._options = layer, translated, text, options
@@ -49,9 +54,9 @@ class LayerFit:
         self._chosen = sorted({i * count // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)})
         self._call = text.call(max(self._chosen, key=lambda i: min(len(text.windows[i].ids), WINDOW)), layer)
 
-    def reach(self) -> Tensor:
+    def estimated_ceilings(self) -> Tensor:
         headroom = self._options.headroom if self._options.init == "ballast" else 1
-        return measure_reach(self.heads(), self._context, torch.cat(self.sample), headroom)
+        return estimate_ceilings(self.heads(), self._context, torch.cat(self.sample), headroom)
 
     def fit(self, cooling_H: Tensor | None = None) -> Fitted:
         heads, options = self.heads(), self._options
@@ -109,8 +114,8 @@ class LayerFit:
     @cached_property
     def _context(self) -> Context:
         dim, span = self._architecture.head_dim, slice(0, max(map(len, self.sample)))
-        cos, sin = (part[0, span, : self._turned // 2] for part in self._call.kwargs["position_embeddings"])
-        still = (0, (dim - self._turned) // 2)
+        cos, sin = (part[0, span, : self._rotary_dim // 2] for part in self._call.kwargs["position_embeddings"])
+        still = (0, (dim - self._rotary_dim) // 2)
         return Context(
             v_KdD=self._by_head("v_proj"),
             o_HdD=self.layer.attention.o_proj.weight.T.unflatten(0, (-1, dim)),
@@ -121,7 +126,7 @@ class LayerFit:
         )
 
     @property
-    def _turned(self) -> int:
+    def _rotary_dim(self) -> int:
         """How many of a head's channels RoPE turns."""
         has_rope = self._architecture.family.has_rope(self._architecture.text, self.layer.index)
         return self._call.kwargs["position_embeddings"][0].shape[-1] if has_rope else 0
@@ -130,6 +135,8 @@ class LayerFit:
     def _order(self) -> Tensor | None:
         """The fit pairs channel p with p + d/2. Where RoPE turns only some, the others are paired up behind those."""
         channels = torch.arange(self._architecture.head_dim, device=self.layer.model.device)
-        if self._turned in (0, len(channels)):
+        if self._rotary_dim in (0, len(channels)):
             return None
-        return torch.cat([channels[: self._turned].view(2, -1), channels[self._turned :].view(2, -1)], 1).flatten()
+        return torch.cat(
+            [channels[: self._rotary_dim].view(2, -1), channels[self._rotary_dim :].view(2, -1)], 1
+        ).flatten()

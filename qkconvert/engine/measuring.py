@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..results.inspection import LayerInspection
 from ..text.windows import Window
-from .attention import Sight
+from .attention import AttentionInputs
 from .ceiling import logit_ceiling
 from .model import Layer, Model
 from .walk import Walk
@@ -16,13 +16,13 @@ from .walk import Walk
 
 def measure_layers(model: Model, windows: Sequence[Window], folder: Path) -> list[LayerInspection]:
     walk = Walk("Inspecting layers", model, folder)
-    stream = walk.stream("text", windows)
+    activations = walk.add_activations("text", windows)
 
     def visit(layer: Layer) -> LayerInspection:
         tally = _Tally()
-        stream.advance(layer, tally.add)
+        activations.advance(layer, tally.add)
         has_norms = model.architecture.norms_of(layer.attention)
-        return tally.result(logit_ceiling(layer, stream.call(0, layer)) if has_norms else None)
+        return tally.result(logit_ceiling(layer, activations.call(0, layer)) if has_norms else None)
 
     return walk.run(visit)
 
@@ -32,9 +32,9 @@ class _Tally:
         self._by_query: list[Tensor] = []  # [3, heads, queries]: the lowest logit, the highest, and the entropy
         self._lengths: list[Tensor] = []  # [2, tokens]: of q and of k
 
-    def add(self, sight: Sight) -> None:
-        self._lengths.append(torch.stack([side.norm(dim=-1).mean(0) for side in (sight.q_HTd, sight.k_KTd)]))
-        for logits, visible in sight.logit_chunks():
+    def add(self, inputs: AttentionInputs) -> None:
+        self._lengths.append(torch.stack([side.norm(dim=-1).mean(0) for side in (inputs.q_HTd, inputs.k_KTd)]))
+        for logits, visible in inputs.logit_chunks():
             low = logits.masked_fill_(~visible, torch.inf).amin(-1)
             high = logits.masked_fill_(~visible, -torch.inf).amax(-1)
             self._by_query.append(torch.stack([low, high, torch.special.entr(logits.softmax(-1)).sum(-1)]))

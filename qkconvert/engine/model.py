@@ -41,36 +41,38 @@ class Model:
     def __init__(self, architecture: Architecture, tensors: Tensors, device: torch.device) -> None:
         self.architecture, self.tensors, self.device = architecture, tensors, device
         with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
-            self._frame = architecture.build()
-        trunk = self._frame.get_decoder()
-        self._config = trunk.config
-        self._config._attn_implementation_internal = self._frame.config._attn_implementation_internal = attention.NAME
+            self._without_layers = architecture.build()
+        decoder = self._without_layers.get_decoder()
+        self._config = decoder.config
+        self._config._attn_implementation_internal = self._without_layers.config._attn_implementation_internal = (
+            attention.NAME
+        )
         self._config.pad_token_id = 0  # a classifier takes no batch without one, and nothing here is padded
-        self._layers = architecture.layers_of(self._frame)
-        self._gap: Any = None
-        trunk.layers = nn.ModuleList(map(self._gap_for, self._layers))
-        for module in self._frame.modules():
+        self._layers = architecture.layers_of(self._without_layers)
+        self._stub: Any = None
+        decoder.layers = nn.ModuleList(map(self._stub_for, self._layers))
+        for module in self._without_layers.modules():
             module._buffers.update({name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)})
-        for name, parameter in self._frame.state_dict().items():
-            if architecture.is_in_frame(name):
+        for name, parameter in self._without_layers.state_dict().items():
+            if architecture.is_outside_layers(name):
                 self._assign(name, self.read(name, parameter.shape))
-        self._tower = Tower(self._frame, architecture, tensors, device)
-        self._embedding = self._frame.get_input_embeddings()
+        self._tower = Tower(self._without_layers, architecture, tensors, device)
+        self._embedding = self._without_layers.get_input_embeddings()
         self._embedding.padding_idx = None
         self._embedding.register_forward_pre_hook(lambda _, args: torch.searchsorted(self._known_ids, args[0]))
 
-    def enter(self, batches: Sequence[Sequence[Window]]) -> Iterator[tuple[Tensor, list[Call]]]:
+    def embed(self, batches: Sequence[Sequence[Window]]) -> Iterator[tuple[Tensor, list[Call]]]:
         """For each batch of windows of one length, the first layer's input and each layer's call.
 
-        A window with pictures is a batch by itself.
+        A window with images is a batch by itself.
         """
         self._hold_embedding(torch.cat([window.ids for batch in batches for window in batch]).unique())
         for batch in batches:
             ids = torch.stack([window.ids for window in batch]).to(self.device)
-            pictures = {name: tensor.to(self.device) for name, tensor in batch[0].pictures.items()}
-            with self._tower.running() if pictures else nullcontext():
-                entered = self._up_to_the_layers(input_ids=ids, **pictures)
-            yield entered
+            images = {name: tensor.to(self.device) for name, tensor in batch[0].images.items()}
+            with self._tower.running() if images else nullcontext():
+                embedded = self._up_to_the_layers(input_ids=ids, **images)
+            yield embedded
         self._hold_embedding(torch.tensor([0]))
 
     def layer(self, index: int, given: Mapping[str, Tensor] | None = None) -> "Layer":
@@ -84,7 +86,7 @@ class Model:
         module.load_state_dict(state, assign=True)
         return Layer(self, index, module.to(self.device))
 
-    def leave(self, hidden_ND: Tensor) -> Iterator[Tensor]:
+    def unembed(self, hidden_ND: Tensor) -> Iterator[Tensor]:
         """What the model returns for each of the last layer's outputs. Logits come a block of columns at a time."""
         head = self.architecture.head
         if head is None:
@@ -100,7 +102,7 @@ class Model:
             yield self._from_the_layers_on(hidden_ND)
 
     def last_norm(self, hidden: Tensor) -> Tensor:
-        return self._frame.get_decoder().norm(hidden.to(self.device))
+        return self._without_layers.get_decoder().norm(hidden.to(self.device))
 
     def read(self, name: str, shape: torch.Size) -> Tensor:
         """A tensor as transformers would load it in fp32."""
@@ -114,10 +116,10 @@ class Model:
                 rows.copy_(self.tensors.read(part))
         return fused
 
-    def _gap_for(self, layer: nn.Module) -> nn.Module:
-        gap = copy.copy(layer)  # the frame may look at a layer's attributes
-        gap.forward = lambda *args, **kwargs: self._gap(*args, **kwargs)
-        return gap
+    def _stub_for(self, layer: nn.Module) -> nn.Module:
+        stub = copy.copy(layer)  # the frame may look at a layer's attributes
+        stub.forward = lambda *args, **kwargs: self._stub(*args, **kwargs)
+        return stub
 
     def _up_to_the_layers(self, **inputs: Tensor) -> tuple[Tensor, list[Call]]:
         states, calls = [], []
@@ -129,17 +131,19 @@ class Model:
                 raise _Reached
             return hidden_states
 
-        self._gap = note
+        self._stub = note
         with suppress(_Reached):
-            self._frame(**inputs, use_cache=False)
-        self._gap = None
+            self._without_layers(**inputs, use_cache=False)
+        self._stub = None
         return states[0], calls
 
     def _from_the_layers_on(self, hidden_ND: Tensor) -> Tensor:
         """Each token goes as a text of its own, so a classifier scores every prefix of a window."""
-        self._gap = partial(lambda hidden, *args, **kwargs: hidden, hidden_ND[:, None].to(self.device))
-        output = self._frame(input_ids=self._known_ids.new_zeros(len(hidden_ND), 1), use_cache=False, return_dict=True)
-        self._gap = None
+        self._stub = partial(lambda hidden, *args, **kwargs: hidden, hidden_ND[:, None].to(self.device))
+        output = self._without_layers(
+            input_ids=self._known_ids.new_zeros(len(hidden_ND), 1), use_cache=False, return_dict=True
+        )
+        self._stub = None
         return (output.logits if "logits" in output else output.last_hidden_state).flatten(1)
 
     def _hold_embedding(self, ids: Tensor) -> None:
@@ -153,7 +157,7 @@ class Model:
         self._assign(self.architecture.embedding, torch.cat(rows))
 
     def _assign(self, name: str, tensor: Tensor) -> None:
-        assign(self._frame, name, tensor.to(self.device).float())
+        assign(self._without_layers, name, tensor.to(self.device).float())
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..text.windows import Window
-from .stream import Stream
+from .activations import Activations
 
 # A CPU is quickest on small blocks of logits. A GPU is sent the whole head in each pass, so it takes fewer.
 _TOKENS_PER_PASS, _TOKENS_PER_GPU_PASS = 1024, 8192
@@ -25,19 +25,22 @@ class Scores:
     other_loss: Tensor
 
     def of_text(self) -> "Scores":
-        """Only what follows the pictures. No model is trained to predict anything from within one."""
+        """Only what follows the images. No model is trained to predict anything from within one."""
         start = self.window.text_start
         parts = (part[start:] for part in (self.error, self.same_top, self.source_loss, self.other_loss))
         return Scores(Window(self.window.ids[start:], self.window.kind), *parts) if start else self
 
 
-def score(source: Stream, other: Stream, other_dtype: torch.dtype = torch.float32) -> list[Scores]:
+def score(source: Activations, other: Activations, other_dtype: torch.dtype = torch.float32) -> list[Scores]:
     """Both streams have passed the last layer. `other_dtype` is what the second's logits are rounded to."""
     readout = source.model.architecture.task.readout
     if readout == "tokens":
         scores = [s for group in _groups(source) for s in _score_tokens(source, other, group, other_dtype)]
     else:
-        outputs = ([next(stream.model.leave(hidden)).cpu() for hidden in stream.states()] for stream in (source, other))
+        outputs = (
+            [next(activations.model.unembed(hidden)).cpu() for hidden in activations.states()]
+            for activations in (source, other)
+        )
         errors = _score_shifts(source.windows, *outputs) if readout == "scores" else _cosine_gaps(*outputs)
         scores = [Scores(w, error, *[torch.empty(0)] * 3) for w, error in zip(source.windows, errors, strict=True)]
     if not all(s.error.isfinite().all() for s in scores):
@@ -45,10 +48,10 @@ def score(source: Stream, other: Stream, other_dtype: torch.dtype = torch.float3
     return [s.of_text() for s in scores]
 
 
-def mean_loss(stream: Stream) -> float:
+def mean_loss(activations: Activations) -> float:
     losses = []
-    for group in _groups(stream):
-        softmax = _RunningSoftmax(stream, group)
+    for group in _groups(activations):
+        softmax = _RunningSoftmax(activations, group)
         for logits in softmax.blocks:
             softmax.add(logits)
         losses += softmax.losses()
@@ -77,9 +80,12 @@ def _cosine_gaps(source: list[Tensor], other: list[Tensor]) -> list[Tensor]:
 class _RunningSoftmax:
     """One model's log-sum-exp, top token and logit of the true token, over the vocabulary seen so far."""
 
-    def __init__(self, stream: Stream, group: range) -> None:
-        hidden, windows = torch.cat([stream.read(index) for index in group]), stream.windows[group.start : group.stop]
-        self.blocks, self.lengths = stream.model.leave(hidden), [len(window.ids) for window in windows]
+    def __init__(self, activations: Activations, group: range) -> None:
+        hidden, windows = (
+            torch.cat([activations.read(index) for index in group]),
+            activations.windows[group.start : group.stop],
+        )
+        self.blocks, self.lengths = activations.model.unembed(hidden), [len(window.ids) for window in windows]
         self.targets = torch.cat([window.ids.roll(-1) for window in windows]).to(hidden.device)
         self.log_sum, self.top_logit = torch.full((2, len(hidden)), -torch.inf, device=hidden.device)
         self.target_logit, self.top = torch.zeros_like(self.log_sum), torch.zeros_like(self.targets)
@@ -100,7 +106,7 @@ class _RunningSoftmax:
         return [part[:-1] for part in (self.log_sum - self.target_logit).cpu().split(self.lengths)]
 
 
-def _score_tokens(source: Stream, other: Stream, group: range, other_dtype: torch.dtype) -> Iterator[Scores]:
+def _score_tokens(source: Activations, other: Activations, group: range, other_dtype: torch.dtype) -> Iterator[Scores]:
     a, b = _RunningSoftmax(source, group), _RunningSoftmax(other, group)
     gap = torch.zeros_like(a.log_sum)  # the mean of (source's logit - other's logit) under the source
     for logits, other_logits in zip(a.blocks, b.blocks, strict=True):
@@ -112,8 +118,11 @@ def _score_tokens(source: Stream, other: Stream, group: range, other_dtype: torc
     return map(Scores, source.windows[group.start : group.stop], kls, same, a.losses(), b.losses())
 
 
-def _groups(stream: Stream) -> Iterator[range]:
-    windows, most = stream.windows, _TOKENS_PER_PASS if stream.model.device.type == "cpu" else _TOKENS_PER_GPU_PASS
+def _groups(activations: Activations) -> Iterator[range]:
+    windows, most = (
+        activations.windows,
+        _TOKENS_PER_PASS if activations.model.device.type == "cpu" else _TOKENS_PER_GPU_PASS,
+    )
     start = tokens = 0
     for index, window in enumerate(windows):
         if tokens and tokens + len(window.ids) > most:

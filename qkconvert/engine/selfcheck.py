@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport, Result
 from ..text.windows import Window
+from .activations import Activations
 from .ceiling import logit_ceiling
 from .model import Layer, Model
 from .readout import Scores, mean, score
-from .stream import Stream
 from .walk import Walk
 
 _SCALED_TOKENS = 64
@@ -28,12 +28,12 @@ class SelfCheck:
     """Call `step` on each layer of the walk, then the rest. With `cools`, the reference is the cooled source."""
 
     def __init__(self, walk: Walk, windows: Sequence[Window], converted: Model, cools: bool) -> None:
-        self.reference = walk.stream("reference", windows)
-        self.converted = walk.stream("converted", windows, converted)
-        self._uncooled = walk.stream("uncooled", windows) if cools else None
+        self.reference = walk.add_activations("reference", windows)
+        self.converted = walk.add_activations("converted", windows, converted)
+        self._uncooled = walk.add_activations("uncooled", windows) if cools else None
         # The proof that the norms run: with them, larger q and k weights change nothing.
         short = [Window(windows[0].ids[:_SCALED_TOKENS], "scaled")]
-        self._unscaled, self._scaled = (walk.stream(name, short, converted) for name in ("unscaled", "scaled"))
+        self._unscaled, self._scaled = (walk.add_activations(name, short, converted) for name in ("unscaled", "scaled"))
 
     def step(self, source: Layer, converted: Layer, cooling: LayerCooling, ballast: Ballast) -> LayerCheck:
         peak = _advance_to_peak(self.reference, source.cooled(cooling))
@@ -82,9 +82,9 @@ class SelfCheck:
         )
 
 
-def _advance_to_peak(stream: Stream, layer: Layer) -> float:
+def _advance_to_peak(activations: Activations, layer: Layer) -> float:
     peaks: list[Tensor] = []
-    stream.advance(layer, lambda sight: peaks.append(sight.peak()))
+    activations.advance(layer, lambda inputs: peaks.append(inputs.peak()))
     return torch.stack(peaks).max().item()
 
 

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 from ..files import flush, replacing
 from ..progress import progress
 from ..text.windows import Window
+from .activations import Activations
 from .model import Layer, Model
 from .stores import OnDisk
-from .stream import Stream
 
 Note = TypeVar("Note")
 
@@ -26,13 +26,13 @@ class Walk:
 
     def __init__(self, title: str, model: Model, folder: Path, visible: bool = True) -> None:
         self.model, self._title, self._folder, self._visible = model, title, folder, visible
-        self._streams: list[Stream] = []
+        self._activations: list[Activations] = []
         self._journal = folder / "journal.json"
 
     @torch.no_grad()
-    def stream(self, name: str, windows: Sequence[Window], model: Model | None = None) -> Stream:
-        self._streams.append(Stream(model or self.model, windows, self._folder / f"{name}.f32"))
-        return self._streams[-1]
+    def add_activations(self, name: str, windows: Sequence[Window], model: Model | None = None) -> Activations:
+        self._activations.append(Activations(model or self.model, windows, self._folder / f"{name}.f32"))
+        return self._activations[-1]
 
     @torch.no_grad()
     def run(self, visit: Callable[[Layer], Note], journal: TypeAdapter[list[Note]] | None = None) -> list[Note]:
@@ -41,7 +41,9 @@ class Walk:
         With a `journal`, the notes and streams are saved now and then, and a later run carries on from there.
         """
         notes, depth = self._restore(journal) if journal else [], self.model.architecture.depth
-        interval = SECONDS_PER_BYTE_SAVED * sum(4 * stream.tokens * stream.width for stream in self._streams)
+        interval = SECONDS_PER_BYTE_SAVED * sum(
+            4 * activations.tokens * activations.width for activations in self._activations
+        )
         saved_at = time.monotonic()
         with progress(self._title, depth, len(notes), self._visible) as advance:
             for index in range(len(notes), depth):
@@ -52,12 +54,12 @@ class Walk:
                 advance()
         return notes
 
-    def _snapshot(self, stream: Stream, depth: int) -> OnDisk:
-        return OnDisk(stream.path.with_suffix(f".{depth}.saved"), stream.width)
+    def _snapshot(self, activations: Activations, depth: int) -> OnDisk:
+        return OnDisk(activations.path.with_suffix(f".{depth}.saved"), activations.width)
 
     def _save(self, depth: int, notes: bytes) -> None:
-        for stream in self._streams:
-            stream.copy(stream.store, self._snapshot(stream, depth))
+        for activations in self._activations:
+            activations.copy(activations.store, self._snapshot(activations, depth))
         for path in (*self._folder.glob(f"*.{depth}.saved"), *self._folder.glob("*.safetensors")):
             flush(path)  # the second are whatever `visit` has kept
         with replacing(self._journal) as scratch:
@@ -67,6 +69,6 @@ class Walk:
 
     def _restore(self, journal: TypeAdapter[list[Note]]) -> list[Note]:
         notes = journal.validate_json(self._journal.read_bytes()) if self._journal.exists() else []
-        for stream in self._streams if notes else ():
-            stream.copy(self._snapshot(stream, len(notes)), stream.store)
+        for activations in self._activations if notes else ():
+            activations.copy(self._snapshot(activations, len(notes)), activations.store)
         return notes

@@ -40,7 +40,7 @@ ALIASES = {
     "smollm3-3b-instruct": "HuggingFaceTB/SmolLM3-3B",
     **_series("smollm2-{}", "HuggingFaceTB/SmolLM2-{}{}", "135M 360M 1.7B"),
     **{f"ministral-3-{size}b": f"mistralai/Ministral-3-{size}B-Base-2512" for size in (3, 8, 14)},
-    # Under its plain name, the chat model is quantised.
+    # Under its plain name, the chat model is quantized.
     **{f"ministral-3-{size}b-instruct": f"mistralai/Ministral-3-{size}B-Instruct-2512-BF16" for size in (3, 8, 14)},
     "mistral-small-3.1": "mistralai/Mistral-Small-3.1-24B-Base-2503",
     "mistral-small-3.1-instruct": "mistralai/Mistral-Small-3.1-24B-Instruct-2503",

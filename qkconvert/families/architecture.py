@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from .family import Derived, Family, NoTargetError, head_size
+from .family import Family, NoTargetError, TensorTransform, head_size
 from .table import SOURCES, TARGETS
 from .targets import SLIDING
 from .tasks import task_of
@@ -34,7 +34,9 @@ class Architecture:
         self.config = config
         self.text = config.get_text_config()  # the language model's; for a text model, the same object
         self.task = task_of(config)
-        kind = type(self.text).model_type  # some wrappers store their own type in the language model's config
+        kind = type(
+            self.text
+        ).model_type  # some vision-language models store their own type in the language model's config
         self.family = SOURCES.get(kind) or TARGETS.get(kind) or Family(kind)
         if type(config) not in self.task.classes():
             raise NoTargetError(f"transformers has no {self.task.auto_class} for {config.model_type}")
@@ -62,17 +64,17 @@ class Architecture:
     # Where things lie. Each path ends in a dot, or is empty.
 
     @cached_property
-    def trunk(self) -> str:
+    def decoder_path(self) -> str:
         return self._path(self.skeleton.get_decoder())
 
     def layer_path(self, layer: int) -> str:
-        return f"{self.trunk}layers.{layer}."
+        return f"{self.decoder_path}layers.{layer}."
 
     def attention_path(self, layer: int) -> str:
         return f"{self.layer_path(layer)}self_attn."
 
     def layers_of(self, model: nn.Module) -> list[Any]:
-        return list(model.get_submodule(f"{self.trunk}layers").children())
+        return list(model.get_submodule(f"{self.decoder_path}layers").children())
 
     @cached_property
     def embedding(self) -> str:
@@ -87,16 +89,16 @@ class Architecture:
         """The name of its sibling for another task."""
         return re.sub(r"(For[A-Z]\w+|Model)$", ending, self.class_name)
 
-    def is_in_frame(self, name: str) -> bool:
+    def is_outside_layers(self, name: str) -> bool:
         """Whether text needs this tensor, and it is small: all but the layers, the two large matrices and any tower."""
         head = (self.head or self.embedding).removesuffix("weight")
-        if name.startswith((f"{self.trunk}layers.", self.embedding, head)):
+        if name.startswith((f"{self.decoder_path}layers.", self.embedding, head)):
             return False
         return not self.is_in_tower(name)
 
     def is_in_tower(self, name: str) -> bool:
-        """Whether only pictures need this tensor or module."""
-        return name.startswith(self._path(self.skeleton.base_model)) and not name.startswith(self.trunk)
+        """Whether only images need this tensor or module."""
+        return name.startswith(self._path(self.skeleton.base_model)) and not name.startswith(self.decoder_path)
 
     @staticmethod
     def norms_of(attention: nn.Module) -> list[Any]:
@@ -110,7 +112,7 @@ class Architecture:
     # What it is.
 
     @property
-    def is_wrapper(self) -> bool:
+    def is_vision_language(self) -> bool:
         return self.text is not self.config
 
     @property
@@ -156,10 +158,10 @@ class Architecture:
         name = _TRAINERS_WRAPPERS.sub("", key)
         name = rename_source_key(name, self._renamings, [])[0]
         name = re.sub(r"(?<=\.experts\.)(\d+)\.(w[123])\.", lambda m: f"{m[1]}.{_MIXTRAL_EXPERTS[m[2]]}.", name)
-        if not self.is_wrapper:  # the trunk may have been saved from inside another class, or from none
+        if not self.is_vision_language:  # the decoder may have been saved from inside another class, or from none
             inner = re.sub(r"^(model\.)?(language_model\.)?(model\.)?", "", name)
             if inner.partition(".")[0] in dict(self.skeleton.get_decoder().named_children()):
-                return self.trunk + inner
+                return self.decoder_path + inner
             return inner if inner == self.head else name
         return name
 
@@ -168,26 +170,26 @@ class Architecture:
         return [x for x in get_model_conversion_mapping(self.skeleton) if isinstance(x, WeightRenaming)]
 
     def saved_name(self, name: str, stored: Mapping[str, str]) -> str:
-        """What the output calls a tensor. `stored` has the source's keys by name, whose form a wrapper keeps."""
-        if not self.is_wrapper:
+        """What the output calls a tensor. `stored` has the source's keys by name, whose form is kept beside a tower."""
+        if not self.is_vision_language:
             return name
-        if not name.startswith(self.trunk):
+        if not name.startswith(self.decoder_path):
             return _TRAINERS_WRAPPERS.sub("", stored[name])
-        trunk = stored[f"{self.trunk}norm.weight"].removesuffix("norm.weight")
-        return _TRAINERS_WRAPPERS.sub("", trunk) + name.removeprefix(self.trunk)
+        decoder = stored[f"{self.decoder_path}norm.weight"].removesuffix("norm.weight")
+        return _TRAINERS_WRAPPERS.sub("", decoder) + name.removeprefix(self.decoder_path)
 
     def owns(self, name: str) -> bool:
         """Whether a tensor of this name lies inside the model, unlike a value head."""
         return name.partition(".")[0] in {"model", *dict(self.skeleton.named_children())}
 
-    def derive(self, name: str) -> dict[str, Derived]:
+    def derive(self, name: str) -> dict[str, TensorTransform]:
         """What the target makes of one of this source's tensors. Empty if it takes it as it is."""
-        if not (name.startswith(self.trunk) and self.owns(name)):
+        if not (name.startswith(self.decoder_path) and self.owns(name)):
             return {}
         text = copy.copy(self.text)
         text.architectures = [self.class_name]
-        derived = self.family.derive(text, name.removeprefix(self.trunk))
-        return {self.trunk + new: replace(how, source=name) for new, how in derived.items()}
+        derived = self.family.derive(text, name.removeprefix(self.decoder_path))
+        return {self.decoder_path + new: replace(how, source=name) for new, how in derived.items()}
 
 
 def expert_parts(name: str, experts: int) -> list[list[str]]:

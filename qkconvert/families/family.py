@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-Fields = dict[str, Any]  # the keys of a config.json
+RawConfig = dict[str, Any]  # the keys of a config.json
 
 
 @dataclass(frozen=True)
-class Derived:
+class TensorTransform:
     """How one of the target's tensors is made from one of the source's, in the order of these fields."""
 
     source: str
@@ -40,9 +40,9 @@ class Family:
 
     title: str
     # The config of a stock class that has the same arithmetic, and QK-norm. None if this is such a class.
-    target: Callable[[PreTrainedConfig], Fields] | None = None
-    # What a tensor becomes, if not itself. Names are those within the trunk, such as "layers.0.mlp.up_proj.weight".
-    derive: Callable[[PreTrainedConfig, str], dict[str, Derived]] = lambda config, name: {}
+    target: Callable[[PreTrainedConfig], RawConfig] | None = None
+    # What a tensor becomes, if not itself. Names are those within the decoder, such as "layers.0.mlp.up_proj.weight".
+    derive: Callable[[PreTrainedConfig, str], dict[str, TensorTransform]] = lambda config, name: {}
     has_rope: Callable[[PreTrainedConfig, int], bool] = lambda config, layer: True
     # The most that a query is lengthened after its norm, beyond what RoPE does.
     query_stretch: Callable[[PreTrainedConfig], float] = lambda config: 1.0

@@ -1,14 +1,16 @@
 """What is refused from its config.json alone, and why."""
 
 from ..errors import InputError
-from .family import Fields
+from .family import RawConfig
 from .table import SOURCES, TARGETS
-from .wrappers import WRAPPERS
+from .vision_language import VISION_LANGUAGE_MODELS
 
-UNQUANTISED = "Pass the unquantised model, convert that, and quantise afterwards."
-_TITLES = dict.fromkeys([family.title for family in SOURCES.values()] + [each.title for each in WRAPPERS.values()])
+UNQUANTIZED = "Pass the unquantized model, convert that, and quantize afterwards."
+_TITLES = dict.fromkeys(
+    [family.title for family in SOURCES.values()] + [each.title for each in VISION_LANGUAGE_MODELS.values()]
+)
 SUPPORTED = f"These convert: {', '.join(_TITLES)}."
-_QUANTISATION_KEYS = ("quantization", "compression_config", "quantization_config")
+_QUANTIZATION_KEYS = ("quantization", "compression_config", "quantization_config")
 _NORMED = (*TARGETS, "qwen3_5", "qwen3_5_text", "qwen3_vl_text", "olmo2", "olmo3", "olmoe", "gemma3_text")
 _PARTS = ("text_config", "vision_config", "audio_config", "thinker_config", "llm_config")
 _LEFT_OUT = {
@@ -20,40 +22,40 @@ _LEFT_OUT = {
 }
 
 
-def text_type(raw: Fields, name: str) -> str:
+def text_type(raw: RawConfig, name: str) -> str:
     """The model type of the language model."""
     if not isinstance(raw.get("model_type"), str):
         raise InputError(f"The config of {name} has no model_type.", SUPPORTED)
     outer, text = raw["model_type"], raw.get("text_config")
     inner = str(text.get("model_type", outer) if isinstance(text, dict) else outer)
-    return WRAPPERS[outer].text_type if inner == outer and outer in WRAPPERS else inner
+    return VISION_LANGUAGE_MODELS[outer].text_type if inner == outer and outer in VISION_LANGUAGE_MODELS else inner
 
 
-def refuse_unconvertible(raw: Fields, name: str) -> None:
+def refuse_unconvertible(raw: RawConfig, name: str) -> None:
     kind = text_type(raw, name)
     if kind in _NORMED:
         remedy = "Train it as it is. If its gains have grown too high, give --max-logit to cool it."
         raise InputError(f"{name} ({kind}) already has QK-norm, so there is nothing to do.", remedy)
     if reason := _LEFT_OUT.get(kind) or _LEFT_OUT.get(f"{kind}_text"):
         raise InputError(f"{name} ({raw['model_type']}) can't be converted: {reason}.", SUPPORTED)
-    if raw["model_type"] not in WRAPPERS and any(key in raw for key in _PARTS):
-        cause = f"{name} is a multimodal wrapper ({raw['model_type']}) whose other inputs the fit can't make."
+    if raw["model_type"] not in VISION_LANGUAGE_MODELS and any(key in raw for key in _PARTS):
+        cause = f"{name} is a multimodal model ({raw['model_type']}) whose other inputs the fit can't make."
         raise InputError(cause, SUPPORTED)
-    if raw["model_type"] in WRAPPERS and kind == "granite":
-        raise InputError(f"{name} can't be converted: its Granite scales pictures, which Qwen3 can't.", SUPPORTED)
+    if raw["model_type"] in VISION_LANGUAGE_MODELS and kind == "granite":
+        raise InputError(f"{name} can't be converted: its Granite scales images, which Qwen3 can't.", SUPPORTED)
     if kind not in SOURCES:
         raise InputError(f"{name} has the unsupported model_type '{kind}'.", SUPPORTED)
     if any(isinstance(part, dict) and part.get("is_causal") is False for part in (raw, raw.get("text_config"))):
         raise InputError(f"{name} sets is_causal to false.", "Pass a model with causal attention.")
 
 
-def without_quantisation(raw: Fields, name: str) -> Fields:
+def without_quantization(raw: RawConfig, name: str) -> RawConfig:
     """Merging after QLoRA leaves the settings behind. For these methods, the tensors will show if they still hold."""
-    key = next((key for key in _QUANTISATION_KEYS if raw.get(key)), None)
+    key = next((key for key in _QUANTIZATION_KEYS if raw.get(key)), None)
     if key is None:
         return raw
     method = raw[key].get("quant_method") if isinstance(raw[key], dict) else None
     if key != "quantization_config" or method not in (None, "bitsandbytes", "gptq", "awq", "fp8"):
         leftover = f"If the weights are plain floats and {key} is a leftover, delete that key from config.json."
-        raise InputError(f"{name} is quantised{f' ({method})' if method else ''}.", f"{UNQUANTISED} {leftover}")
-    return {key: value for key, value in raw.items() if key not in (*_QUANTISATION_KEYS, "_pre_quantization_dtype")}
+        raise InputError(f"{name} is quantized{f' ({method})' if method else ''}.", f"{UNQUANTIZED} {leftover}")
+    return {key: value for key, value in raw.items() if key not in (*_QUANTIZATION_KEYS, "_pre_quantization_dtype")}

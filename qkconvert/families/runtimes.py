@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .family import Fields
+from .family import RawConfig
 
 RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "Ollama", "mlx-lm")
 _OTHERS, _GGUF, _ONLY_READ = RUNTIMES[1:], ("llama.cpp", "Ollama"), ("vLLM", "SGLang")
@@ -14,7 +14,7 @@ _Problem = tuple[str, tuple[str, ...]]  # what goes wrong, and in which runtimes
 
 
 @dataclass(frozen=True)
-class Traits:
+class ExportFeatures:
     """Of the files that go with a config."""
 
     stores_output_bias: bool
@@ -24,13 +24,17 @@ class Traits:
     marks_first_word: bool  # as if a space came before the text
 
 
-def runtime_problems(config: Fields, traits: Traits) -> dict[str, list[str]]:
+def runtime_problems(config: RawConfig, features: ExportFeatures) -> dict[str, list[str]]:
     """For each runtime, what it gets wrong with this converted config. The list is empty if no fault is known."""
-    found = list(_of_class(config)) or [*_of_weights(config, traits), *_of_positions(config), *_of_text(config, traits)]
+    found = list(_of_class(config)) or [
+        *_of_weights(config, features),
+        *_of_positions(config),
+        *_of_text(config, features),
+    ]
     return {runtime: [problem for problem, where in found if runtime in where] for runtime in RUNTIMES}
 
 
-def _of_class(config: Fields) -> Iterator[_Problem]:
+def _of_class(config: RawConfig) -> Iterator[_Problem]:
     unchecked = f"is unchecked with this use of {config['architectures'][0]}"
     if "auto_map" in config:
         yield "has no class for this model", _OTHERS
@@ -41,19 +45,19 @@ def _of_class(config: Fields) -> Iterator[_Problem]:
         yield unchecked, _OTHERS
 
 
-def _of_weights(config: Fields, traits: Traits) -> Iterator[_Problem]:
+def _of_weights(config: RawConfig, features: ExportFeatures) -> Iterator[_Problem]:
     if config.get("attention_bias"):
         yield "fails to load attention biases", ("mlx-lm",)
-    if traits.stores_output_bias:
+    if features.stores_output_bias:
         yield "silently drops o_proj.bias", ("vLLM",)
         yield "fails to load o_proj.bias", ("llama.cpp",)
-    if traits.stores_output_bias or _has_experts(config):
+    if features.stores_output_bias or _has_experts(config):
         yield "is unchecked with experts or an o_proj.bias", ("Ollama",)
     if _has_experts(config) and config.get("tie_word_embeddings"):
         yield "silently mishandles tied embeddings beside experts", ("SGLang",)
 
 
-def _of_positions(config: Fields) -> Iterator[_Problem]:
+def _of_positions(config: RawConfig) -> Iterator[_Problem]:
     rope: dict[str, Any] = config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind = rope.get("rope_type", "default")
     slides = config.get("use_sliding_window") and config["sliding_window"] < config["max_position_embeddings"]
@@ -72,19 +76,19 @@ def _of_positions(config: Fields) -> Iterator[_Problem]:
         yield "silently ignores a sliding window that only some layers have", ("vLLM",)
 
 
-def _of_text(config: Fields, traits: Traits) -> Iterator[_Problem]:
-    if traits.is_sentencepiece and _has_experts(config):
+def _of_text(config: RawConfig, features: ExportFeatures) -> Iterator[_Problem]:
+    if features.is_sentencepiece and _has_experts(config):
         yield "can't export a SentencePiece vocabulary beside experts", _GGUF
-    elif traits.is_sentencepiece and not traits.has_sentencepiece_file:
+    elif features.is_sentencepiece and not features.has_sentencepiece_file:
         yield "can't export a SentencePiece vocabulary without its tokenizer.model", _GGUF
-    elif not traits.splits_like_qwen:
+    elif not features.splits_like_qwen:
         yield "silently splits text as Qwen's tokenizer does, which this model's doesn't", ("Ollama",)
-        if traits.is_sentencepiece and not traits.marks_first_word:
+        if features.is_sentencepiece and not features.marks_first_word:
             flag = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
             yield f"silently puts a space before the text, unless it is given {flag}", ("llama.cpp",)
 
 
-def _has_experts(config: Fields) -> bool:
+def _has_experts(config: RawConfig) -> bool:
     return bool(config["model_type"] == "qwen3_moe")
 
 

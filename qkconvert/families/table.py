@@ -5,15 +5,15 @@ import math
 from transformers import PreTrainedConfig
 
 from . import targets
-from .family import Derived, Family, Fields, NoTargetError, head_size
+from .family import Family, NoTargetError, RawConfig, TensorTransform, head_size
 from .targets import SLIDING
 
 
-def _llama(config: PreTrainedConfig) -> Fields:
+def _llama(config: PreTrainedConfig) -> RawConfig:
     return targets.hy_v3(config) if config.mlp_bias else targets.qwen3(config, config.attention_bias)
 
 
-def _mistral(config: PreTrainedConfig) -> Fields:
+def _mistral(config: PreTrainedConfig) -> RawConfig:
     slides = config.sliding_window is not None
     return targets.qwen3(config, layer_types=[SLIDING] * config.num_hidden_layers if slides else ())
 
@@ -25,7 +25,7 @@ def _ministral3_stretch(config: PreTrainedConfig) -> float:
     return max(1, abs(1 + rope["llama_4_scaling_beta"] * math.log1p(stretches)))
 
 
-def _ministral3(config: PreTrainedConfig) -> Fields:
+def _ministral3(config: PreTrainedConfig) -> RawConfig:
     if config.rope_parameters["llama_4_scaling_beta"]:
         return targets.ours(config, "sliding_window")
     fields = _mistral(config)
@@ -33,21 +33,21 @@ def _ministral3(config: PreTrainedConfig) -> Fields:
     return fields | {"rope_parameters": {k: v for k, v in fields["rope_parameters"].items() if k not in unread}}
 
 
-def _qwen_vl(config: PreTrainedConfig) -> Fields:
+def _qwen_vl(config: PreTrainedConfig) -> RawConfig:
     """Qwen3-VL interleaves the three axes of its RoPE, where these give each a block of channels."""
     return targets.ours(config, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 
 
-def _qwen2_moe_tensors(config: PreTrainedConfig, name: str) -> dict[str, Derived]:
+def _qwen2_moe_tensors(config: PreTrainedConfig, name: str) -> dict[str, TensorTransform]:
     """Qwen3-Next gates attention's output. Rows of zeros hold that gate at a half, which o_proj makes up for."""
     if ".q_proj." in name:
-        return {name: Derived(name, gate_rows=head_size(config))}
+        return {name: TensorTransform(name, gate_rows=head_size(config))}
     if name.endswith("o_proj.weight"):
-        return {name: Derived(name, scale=2)}
-    return {name: Derived(name, shift=-1)} if name.endswith("norm.weight") else {}
+        return {name: TensorTransform(name, scale=2)}
+    return {name: TensorTransform(name, shift=-1)} if name.endswith("norm.weight") else {}
 
 
-def _phi3(config: PreTrainedConfig) -> Fields:
+def _phi3(config: PreTrainedConfig) -> RawConfig:
     slides = (config.sliding_window or config.max_position_embeddings) < config.max_position_embeddings
     if config.rope_parameters["partial_rotary_factor"] == 1:
         fields = _mistral(config) if slides else targets.qwen3(config)
@@ -61,7 +61,7 @@ def _phi3(config: PreTrainedConfig) -> Fields:
     return fields
 
 
-def _phi3_tensors(config: PreTrainedConfig, name: str) -> dict[str, Derived]:
+def _phi3_tensors(config: PreTrainedConfig, name: str) -> dict[str, TensorTransform]:
     q, k = (heads * head_size(config) for heads in (config.num_attention_heads, config.num_key_value_heads))
     width = config.intermediate_size
     parts = {
@@ -69,10 +69,10 @@ def _phi3_tensors(config: PreTrainedConfig, name: str) -> dict[str, Derived]:
         "gate_up_proj": {"gate_proj": (0, width), "up_proj": (width, 2 * width)},
     }
     fused = name.split(".")[-2]
-    return {name.replace(fused, part): Derived(name, rows) for part, rows in parts.get(fused, {}).items()}
+    return {name.replace(fused, part): TensorTransform(name, rows) for part, rows in parts.get(fused, {}).items()}
 
 
-def _granite_tensors(config: PreTrainedConfig, name: str) -> dict[str, Derived]:
+def _granite_tensors(config: PreTrainedConfig, name: str) -> dict[str, TensorTransform]:
     """Each multiplier is folded into the weights. A tied head grows with the embedding, and the last norm undoes it."""
     logits = config.logits_scaling * (config.embedding_multiplier if config.tie_word_embeddings else 1)
     scale = {
@@ -82,7 +82,7 @@ def _granite_tensors(config: PreTrainedConfig, name: str) -> dict[str, Derived]:
         "down_proj": config.residual_multiplier,
         "norm": 1 / logits if config.architectures[0].endswith("ForCausalLM") else 1,
     }.get(name.split(".")[-2], 1)
-    return {name: Derived(name, scale=scale)} if scale != 1 else {}
+    return {name: TensorTransform(name, scale=scale)} if scale != 1 else {}
 
 
 SOURCES = {

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedConfig
 
-from .family import Fields, NoTargetError, head_size
-from .wrappers import OURS
+from .family import NoTargetError, RawConfig, head_size
+from .vision_language import OURS
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _SAME_IN_ALL = (
@@ -17,26 +17,28 @@ _SAME_IN_ALL = (
 _ROUTING = ("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
 
 
-def decoder(config: PreTrainedConfig, model_type: str, *same: str) -> Fields:
+def decoder(config: PreTrainedConfig, model_type: str, *same: str) -> RawConfig:
     """What every target needs, and the keys in `same`."""
     rope = {key: value for key, value in config.rope_parameters.items() if key != "type"}  # rope_type's old name
     return {
         "model_type": model_type,
         **{key: getattr(config, key) for key in (*_SAME_IN_ALL, *same)},
-        "tie_word_embeddings": getattr(config, "tie_word_embeddings", False),  # a wrapper may keep this outside
+        "tie_word_embeddings": getattr(
+            config, "tie_word_embeddings", False
+        ),  # a vision-language model may keep this outside
         "head_dim": head_size(config),
         "attention_dropout": config.attention_dropout or 0.0,
         "rope_parameters": copy.deepcopy(rope),
     }
 
 
-def qwen3(config: PreTrainedConfig, bias: bool = False, layer_types: Sequence[str] = ()) -> Fields:
+def qwen3(config: PreTrainedConfig, bias: bool = False, layer_types: Sequence[str] = ()) -> RawConfig:
     layer_types = list(layer_types) or [FULL] * config.num_hidden_layers
     window = _window(config, SLIDING in layer_types)
     return decoder(config, "qwen3") | window | {"attention_bias": bool(bias), "layer_types": layer_types}
 
 
-def qwen3_moe(config: PreTrainedConfig) -> Fields:
+def qwen3_moe(config: PreTrainedConfig) -> RawConfig:
     return {
         **decoder(config, "qwen3_moe", *_ROUTING),
         **_window(config, config.sliding_window is not None),
@@ -49,7 +51,7 @@ def qwen3_moe(config: PreTrainedConfig) -> Fields:
     }
 
 
-def qwen3_next(config: PreTrainedConfig) -> Fields:
+def qwen3_next(config: PreTrainedConfig) -> RawConfig:
     """The one class with QK-norm and a gated shared expert. None of its linear attention is used."""
     if SLIDING in config.layer_types:
         raise NoTargetError("it has a shared expert and a sliding window, and no stock class with QK-norm has both")
@@ -59,19 +61,19 @@ def qwen3_next(config: PreTrainedConfig) -> Fields:
     return fields | {"attention_bias": config.qkv_bias, "layer_types": [FULL] * config.num_hidden_layers}
 
 
-def hy_v3(config: PreTrainedConfig) -> Fields:
+def hy_v3(config: PreTrainedConfig) -> RawConfig:
     """For biases in the MLP. None of its experts are used."""
     fields = decoder(config, "hy_v3", "attention_bias", "mlp_bias")
     return fields | {"mlp_layer_types": ["dense"] * config.num_hidden_layers}
 
 
-def glm4_moe(config: PreTrainedConfig) -> Fields:
+def glm4_moe(config: PreTrainedConfig) -> RawConfig:
     """For RoPE on a part of each head. None of its experts are used."""
     dense = {"first_k_dense_replace": config.num_hidden_layers, "num_nextn_predict_layers": 0}
     return decoder(config, "glm4_moe") | dense | {"attention_bias": False, "use_qk_norm": True}
 
 
-def exaone_moe(config: PreTrainedConfig) -> Fields:
+def exaone_moe(config: PreTrainedConfig) -> RawConfig:
     """For layers without RoPE. It gives RoPE to its sliding layers alone, so their window is the whole context."""
     if config.attention_bias or config.mlp_bias or SLIDING in config.layer_types:
         raise NoTargetError("no stock class with QK-norm has layers without RoPE beside biases or a sliding window")
@@ -84,12 +86,12 @@ def exaone_moe(config: PreTrainedConfig) -> Fields:
     }
 
 
-def ours(config: PreTrainedConfig, *same: str) -> Fields:
+def ours(config: PreTrainedConfig, *same: str) -> RawConfig:
     """The source's own class, with the norms added by our modeling file."""
     return decoder(config, OURS + type(config).model_type, *same)
 
 
-def _window(config: PreTrainedConfig, slides: bool) -> Fields:
+def _window(config: PreTrainedConfig, slides: bool) -> RawConfig:
     if slides and not (config.sliding_window or 0) > 0:
         raise ValueError("layers use a sliding window, but sliding_window is not positive")
     return {"use_sliding_window": slides, "sliding_window": config.sliding_window if slides else None}

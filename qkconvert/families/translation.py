@@ -4,10 +4,10 @@ from transformers import CONFIG_MAPPING
 
 from .. import modeling
 from .architecture import Architecture
-from .family import Fields, NoTargetError
+from .family import NoTargetError, RawConfig
 from .targets import FULL, SLIDING
 from .tasks import LANGUAGE_MODEL, Task
-from .wrappers import OURS
+from .vision_language import OURS
 
 # Keys that the translation replaces, that describe the old files, or that nothing reads any more.
 _SUPERSEDED = {
@@ -19,38 +19,38 @@ _SUPERSEDED = {
 _LABELS = ("id2label", "label2id", "num_labels", "problem_type", "classifier_dropout")
 
 
-def translate(source: Architecture) -> Fields:
+def translate(source: Architecture) -> RawConfig:
     """The settings of the converted language model. A model that has its norms already keeps its own."""
     return source.family.target(source.text) if source.family.target else source.text.to_diff_dict()
 
 
-def foreign_keys(source: Architecture, raw: Fields) -> Fields:
+def foreign_keys(source: Architecture, raw: RawConfig) -> RawConfig:
     """What neither the translation nor the source's class knows, and a server or a trainer may read.
 
-    A wrapper stays the class that it was, so its keys mean what they did.
+    A vision-language model stays the class that it was, so its keys mean what they did.
     """
-    return {} if source.is_wrapper else _untranslated(source, raw)
+    return {} if source.is_vision_language else _untranslated(source, raw)
 
 
-def converted_fields(source: Architecture, raw: Fields, style: str, bias: bool = False) -> Fields:
+def converted_fields(source: Architecture, raw: RawConfig, style: str, bias: bool = False) -> RawConfig:
     """`raw` is the source's config as it is stored. `bias` asks for biases on q, k and v, if it has none."""
     bias &= not source.has_qk_bias
     if source.is_target:
         if bias:
             raise NoTargetError("it has its norms already, and keeps its config. Leave out --bias")
         return raw
-    if source.is_wrapper:
-        return _with_classes(_wrapper_fields(source, raw, style, bias), source.task)
+    if source.is_vision_language:
+        return _with_classes(_vision_language_fields(source, raw, style, bias), source.task)
     labels = {key: raw[key] for key in _LABELS if key in raw}
     return _with_classes(_text_fields(source, raw, style, bias) | labels, source.task)
 
 
-def _untranslated(source: Architecture, raw: Fields) -> Fields:
+def _untranslated(source: Architecture, raw: RawConfig) -> RawConfig:
     known = _SUPERSEDED | translate(source).keys() | type(source.text).__annotations__.keys() | {*_LABELS}
     return {key: value for key, value in raw.items() if key not in known and not key.startswith("_")}
 
 
-def _text_fields(source: Architecture, raw: Fields, style: str, bias: bool) -> Fields:
+def _text_fields(source: Architecture, raw: RawConfig, style: str, bias: bool) -> RawConfig:
     fields = translate(source) | _untranslated(source, raw)
     if bias:
         if "attention_bias" not in fields:
@@ -60,13 +60,13 @@ def _text_fields(source: Architecture, raw: Fields, style: str, bias: bool) -> F
         return (
             fields if fields["model_type"].startswith(OURS) else _window_stated_once(_rope_for_transformers_4(fields))
         )
-    if source.is_wrapper or fields["model_type"] not in ("qwen3", "qwen3_moe"):
+    if source.is_vision_language or fields["model_type"] not in ("qwen3", "qwen3_moe"):
         raise NoTargetError(f"the style {style} is built on Qwen3, which can't express it. Leave out --style")
     return _window_stated_once(fields | modeling.config_fields(style, has_experts="num_experts" in fields))
 
 
-def _wrapper_fields(source: Architecture, raw: Fields, style: str, bias: bool) -> Fields:
-    """The same wrapper around the converted language model. If that is a class of ours, so is the wrapper."""
+def _vision_language_fields(source: Architecture, raw: RawConfig, style: str, bias: bool) -> RawConfig:
+    """The same model around the converted language model. If the inner class is ours, so is the outer."""
     tied = {"tie_word_embeddings": source.config.tie_word_embeddings}  # only the outer one counts
     text = _text_fields(source, raw.get("text_config") or {}, style, bias) | tied
     kind = source.config.model_type
@@ -80,7 +80,7 @@ def _wrapper_fields(source: Architecture, raw: Fields, style: str, bias: bool) -
     return outer | tied | {"model_type": kind, "text_config": text}
 
 
-def _with_classes(fields: Fields, task: Task) -> Fields:
+def _with_classes(fields: RawConfig, task: Task) -> RawConfig:
     kind, classes = fields["model_type"], task.classes()
     if CONFIG_MAPPING[kind] not in classes:
         raise NoTargetError(f"its one exact target, {kind}, has no {task.auto_class}")
@@ -88,7 +88,7 @@ def _with_classes(fields: Fields, task: Task) -> Fields:
     return fields | code | {"architectures": [classes[CONFIG_MAPPING[kind]].__name__]}
 
 
-def _rope_for_transformers_4(fields: Fields) -> Fields:
+def _rope_for_transformers_4(fields: RawConfig) -> RawConfig:
     """Version 5 reads these keys too, unless `rope_parameters` is there. Under a custom type they crash tokenizers."""
     fields = dict(fields)
     scaling = dict(fields.pop("rope_parameters"))
@@ -96,7 +96,7 @@ def _rope_for_transformers_4(fields: Fields) -> Fields:
     return fields | {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
 
 
-def _window_stated_once(fields: Fields) -> Fields:
+def _window_stated_once(fields: RawConfig) -> RawConfig:
     """Qwen3's `layer_types` overrides its other keys, so it is written only where they can't say the same."""
     if "use_sliding_window" not in fields or "layer_types" not in fields:
         return fields

@@ -1,6 +1,6 @@
 """Fit the ballast rows, which bring every token's q and k to nearly one length.
 
-V counts normalised vectors, C the choices of headroom, and B the windows of a batch, which have N tokens in all.
+V counts normalized vectors, C the choices of headroom, and B the windows of a batch, which have N tokens in all.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,7 @@ from .heads import project
 
 Inputs = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # yields every batch again: [B, T, D], and its weights
 
-# Long rows overfit, and hurt quantising and hot training, so the strongest ridge that costs little is taken.
+# Long rows overfit, and hurt quantizing and fast training, so the strongest ridge that costs little is taken.
 _RIDGES = (0.1, 0.03, 0.003)
 _ERROR_ALLOWED = 0.01  # on top of the weakest ridge's, as a share of the target's square
 _GRAM_BLOCK = 512
@@ -102,11 +102,11 @@ def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 
 class _Regression:
-    """Weighted ridge regression. A bias goes unpenalised, which is the same as centring."""
+    """Weighted ridge regression. A bias goes unpenalized, which is the same as centring."""
 
     def __init__(self, gram: Tensor, targets: int, has_bias: bool) -> None:
         self._gram, self._moment_DV, self._squares = gram, gram.new_zeros(len(gram), targets), list[Tensor]()
-        self._penalised = slice(-1 if has_bias else None)
+        self._penalized = slice(-1 if has_bias else None)
 
     def add(self, x_TD: Tensor, target_TV: Tensor, weight_T1: Tensor) -> None:
         self._moment_DV.addmm_(x_TD.T, weight_T1 * target_TV)
@@ -128,10 +128,10 @@ class _Regression:
         """The rows and their squared error. Reads only the Gram matrix's lower triangle."""
         device = "cpu" if self._gram.is_mps else self._gram.device  # Apple's GPUs have no float64
         gram, moment_DV = self._gram.to(device).double(), self._moment_DV.to(device).double()
-        diagonal = gram.diagonal()[self._penalised]
+        diagonal = gram.diagonal()[self._penalized]
         rounding = 1e-5 * diagonal.sum() / len(diagonal) ** 0.5 + 1e-12  # keeps the matrix positive definite
         penalty = ridge * diagonal.median() + rounding
         diagonal += penalty
         rows_DV = torch.cholesky_solve(moment_DV, torch.linalg.cholesky(gram))
-        explained = (moment_DV * rows_DV).sum() + penalty * rows_DV[self._penalised].square().sum()
+        explained = (moment_DV * rows_DV).sum() + penalty * rows_DV[self._penalized].square().sum()
         return rows_DV, self._target_square - explained.item()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .context import Context, Glimpse
+from .context import AttentionSample, Context
 
 ANGLES = torch.arange(32, dtype=torch.float32) * torch.pi / 32
 
@@ -22,9 +22,9 @@ class Costs:
     pair_KP: Tensor  # of dropping the whole pair
 
 
-def measure_costs(context: Context, glimpses: Iterable[Glimpse]) -> Costs:
+def measure_costs(context: Context, attention_samples: Iterable[AttentionSample]) -> Costs:
     output_metric_Hdd = context.o_HdD @ context.o_HdD.mT
-    measured = (_measure(context, output_metric_Hdd, glimpse) for glimpse in glimpses)
+    measured = (_measure(context, output_metric_Hdd, attention_sample) for attention_sample in attention_samples)
     moments, sizes, stakes = next(measured)
     for more in measured:
         moments, sizes, stakes = moments + more[0], sizes + more[1], stakes + more[2]
@@ -43,11 +43,11 @@ def measure_costs(context: Context, glimpses: Iterable[Glimpse]) -> Costs:
     return Costs(price(whole.mT @ whole - kept.mT @ kept), price(whole.mT @ whole)[..., 0])
 
 
-def _measure(context: Context, metric_Hdd: Tensor, glimpse: Glimpse) -> tuple[Tensor, Tensor, Tensor]:
+def _measure(context: Context, metric_Hdd: Tensor, attention_sample: AttentionSample) -> tuple[Tensor, Tensor, Tensor]:
     """For one window, by [K, G]: each pair's moments and size, and what is at stake in the head."""
-    asked_Q, p_KGQT, (keys, tokens, _) = glimpse.asked_Q, glimpse.p_KGQT, glimpse.k_KTd.shape
-    q_KGQP4 = _features(glimpse.q_KGQd, context.cos_TP[asked_Q], context.sin_TP[asked_Q])
-    k_KTP4 = _features(glimpse.k_KTd, context.cos_TP[:tokens], context.sin_TP[:tokens])
+    asked_Q, p_KGQT, (keys, tokens, _) = attention_sample.asked_Q, attention_sample.p_KGQT, attention_sample.k_KTd.shape
+    q_KGQP4 = _features(attention_sample.q_KGQd, context.cos_TP[asked_Q], context.sin_TP[asked_Q])
+    k_KTP4 = _features(attention_sample.k_KTd, context.cos_TP[:tokens], context.sin_TP[:tokens])
 
     def expected(values_KT: Tensor) -> Tensor:
         flat = p_KGQT.flatten(1, 2) @ values_KT.flatten(2)
@@ -58,7 +58,7 @@ def _measure(context: Context, metric_Hdd: Tensor, glimpse: Glimpse) -> tuple[Te
     sizes = (q_KGQP4.square().sum(-1) * k_second[..., ::5].sum(-1)).sum(2)
 
     # Moving attention matters as far as the values differ once they are written to the residual stream.
-    v_KTd, metric = glimpse.v_KTd, metric_Hdd.unflatten(0, (keys, -1))
+    v_KTd, metric = attention_sample.v_KTd, metric_Hdd.unflatten(0, (keys, -1))
     v_square_KGT = ((v_KTd[:, None] @ metric) * v_KTd[:, None]).sum(-1)
     mean_KGQd = expected(v_KTd)
     stakes = (p_KGQT.sum(2) * v_square_KGT).sum(-1) - ((mean_KGQd @ metric) * mean_KGQd).sum((2, 3))

@@ -1,4 +1,4 @@
-"""The rest of an attention layer, and a glimpse of how it attends."""
+"""The rest of an attention layer, and a sample of how it attends."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ _QUERIES_PER_WINDOW = 64
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class AttentionSample:
     """One window's keys and a few of its queries, before RoPE. G counts the query heads that share a key head."""
 
     asked_Q: Tensor  # the queries' positions
@@ -42,7 +42,7 @@ class Context:
         distance, stretch_P = (query - key).clamp_min(0), self.cos_TP[0]  # YaRN lengthens both q and k
         return self.cos_TP[distance] * stretch_P, self.sin_TP[distance] * stretch_P
 
-    def glimpse(self, heads: Heads, x_TD: Tensor) -> Glimpse:
+    def attention_sample(self, heads: Heads, x_TD: Tensor) -> AttentionSample:
         tokens = len(x_TD)
         asked_Q = torch.arange(tokens - 1, -1, -max(1, tokens // _QUERIES_PER_WINDOW), device=x_TD.device)
         k_KTd, v_KTd = (project(x_TD, w).transpose(0, 1) for w in (heads.k_KdD, self.v_KdD))
@@ -51,7 +51,7 @@ class Context:
         k = rotate(k_KTd, self.cos_TP[:tokens], self.sin_TP[:tokens])
         logits = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]) * self.scaling
         p_KGQT = logits.masked_fill_(~self.visible_TT[asked_Q, :tokens], -torch.inf).softmax(-1)
-        return Glimpse(asked_Q, q_KGQd, k_KTd, v_KTd, p_KGQT)
+        return AttentionSample(asked_Q, q_KGQd, k_KTd, v_KTd, p_KGQT)
 
 
 def rotate(z_d: Tensor, cos_P: Tensor, sin_P: Tensor) -> Tensor:

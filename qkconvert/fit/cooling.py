@@ -1,4 +1,4 @@
-"""Which heads have run away, and by how much to scale them down."""
+"""Which heads have exploded logits, and by how much to scale them down."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from .context import Context
 from .heads import Heads
 
 
-def measure_reach(heads: Heads, context: Context, x_TD: Tensor, headroom: float) -> Tensor:
+def estimate_ceilings(heads: Heads, context: Context, x_TD: Tensor, headroom: float) -> Tensor:
     """For each query head, about the ceiling that it would force on its layer. Spoils `heads`.
 
     That is the product of the lengths of q and k, once they are balanced and rid of offsets that softmax ignores.
@@ -18,6 +18,6 @@ def measure_reach(heads: Heads, context: Context, x_TD: Tensor, headroom: float)
     return ((q_KGP * k_KGP).sqrt() * stretch_P).sum(-1).flatten() * context.scaling * headroom
 
 
-def cooling_factors(reach: Tensor, limit: float) -> Tensor:
-    """A hot head is nearly one-hot, and stays sharp when it is scaled down to the limit. The others are left alone."""
-    return torch.where(reach > limit, limit / reach, 1)
+def cooling_factors(estimated_ceiling_H: Tensor, limit: float) -> Tensor:
+    """An exploded head is nearly one-hot, and stays sharp when scaled to the limit. Others stay as they are."""
+    return torch.where(estimated_ceiling_H > limit, limit / estimated_ceiling_H, 1)

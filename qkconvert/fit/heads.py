@@ -83,14 +83,14 @@ class Heads:
         self.k_KdD[..., -1] -= mean_Kd * is_offset_Kd
         return bool(is_offset_Kd.any())
 
-    def turn(self, key_head: int, pair: int, angle: Tensor) -> None:
+    def rotate_pair(self, key_head: int, pair: int, angle: Tensor) -> None:
         """Rotate one RoPE pair of a key head and of its query heads alike, which commutes with RoPE."""
         cos, sin = angle.cos(), angle.sin()
         for w in itertools.chain(*self._weights_and_maps()):
             first, second = w[key_head].unflatten(1, (2, -1))[:, :, pair].unbind(1)
-            turned = first * cos + second * sin, second * cos - first * sin
-            first.copy_(turned[0])
-            second.copy_(turned[1])
+            rotated = first * cos + second * sin, second * cos - first * sin
+            first.copy_(rotated[0])
+            second.copy_(rotated[1])
 
     def balance(self, x_TD: Tensor) -> None:
         """Scale k up and q down, or the reverse, so that they are as short as can be and heads can share a gain."""

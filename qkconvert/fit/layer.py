@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .ballast import Inputs, Side, fit_rows
+from .channel_selector import ChannelSelector
 from .context import Context
 from .heads import Heads
 from .maps import RowMap
-from .room import Room
 from .styles import STYLES, Channels
 
 _PROJECTIONS = ("q_proj", "k_proj")
@@ -42,7 +42,7 @@ def fit_ballast(
     """`sample` is a few short windows, which are enough for all but the regression."""
     norm, sample_TD = STYLES[style], torch.cat(sample)
     removed_offsets = heads.remove_key_offsets(sample_TD, context.radians_P)
-    channels = norm.make_room(heads, Room(heads, context, sample))
+    channels = norm.select_channels(heads, ChannelSelector(heads, context, sample))
     heads.balance(sample_TD)
 
     headrooms = [max(1, share * headroom) for share in HEADROOM_SHARES]

@@ -1,4 +1,4 @@
-"""What the fit did to a projection's rows. An optimiser's moments must follow it."""
+"""What the fit did to a projection's rows. An optimizer's moments must follow it."""
 
 from dataclasses import dataclass
 

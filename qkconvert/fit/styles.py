@@ -6,39 +6,39 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .channel_selector import ChannelSelector
 from .heads import Heads
-from .room import Room
 
 BALLAST_GAIN = 2.0**-14  # zero in effect, but some fused norm kernels give NaN gradients for an exact zero
 
-Channels = tuple[list[int], list[int]]  # of each q vector and each k vector that is normalised
+Channels = tuple[list[int], list[int]]  # of each q vector and each k vector that is normalized
 
 
-def _one_channel_for_all(heads: Heads, room: Room) -> Channels:
-    pair = int(room.costs.direction_KPA.amin(-1).sum(0).argmin())
+def _one_channel_for_all(heads: Heads, selector: ChannelSelector) -> Channels:
+    pair = int(selector.costs.direction_KPA.amin(-1).sum(0).argmin())
     for key_head in range(len(heads.k_KdD)):
-        room.free(key_head, pair)
+        selector.free(key_head, pair)
     return [pair] * len(heads.q_HdD), [pair] * len(heads.k_KdD)
 
 
-def _a_channel_per_key_head(heads: Heads, room: Room) -> Channels:
-    pairs_K = room.costs.direction_KPA.amin(-1).argmin(-1)
+def _a_channel_per_key_head(heads: Heads, selector: ChannelSelector) -> Channels:
+    pairs_K = selector.costs.direction_KPA.amin(-1).argmin(-1)
     for key_head, pair in enumerate(pairs_K.tolist()):
-        room.free(key_head, pair)
+        selector.free(key_head, pair)
     return pairs_K.repeat_interleave(len(heads.q_HdD) // len(pairs_K)).tolist(), pairs_K.tolist()
 
 
-def _two_pairs_per_key_head(heads: Heads, room: Room) -> Channels:
+def _two_pairs_per_key_head(heads: Heads, selector: ChannelSelector) -> Channels:
     """No gain can hide the ballast, so q's and k's each go in a pair where the other has only zeros."""
-    pairs_K2 = room.costs.pair_KP.argsort(dim=-1, stable=True)[:, :2]
+    pairs_K2 = selector.costs.pair_KP.argsort(dim=-1, stable=True)[:, :2]
     for key_head, pairs in enumerate(pairs_K2.tolist()):
-        heads.empty(key_head, [*pairs, *(pair + room.costs.pair_KP.shape[1] for pair in pairs)])
+        heads.empty(key_head, [*pairs, *(pair + selector.costs.pair_KP.shape[1] for pair in pairs)])
     return pairs_K2[:, 0].repeat_interleave(len(heads.q_HdD) // len(pairs_K2)).tolist(), pairs_K2[:, 1].tolist()
 
 
-def _one_channel_in_one_head(heads: Heads, room: Room) -> Channels:
-    key_head, pair = divmod(int(room.costs.direction_KPA.amin(-1).argmin()), room.costs.pair_KP.shape[1])
-    room.free(key_head, pair)
+def _one_channel_in_one_head(heads: Heads, selector: ChannelSelector) -> Channels:
+    key_head, pair = divmod(int(selector.costs.direction_KPA.amin(-1).argmin()), selector.costs.pair_KP.shape[1])
+    selector.free(key_head, pair)
     group, dim = len(heads.q_HdD) // len(heads.k_KdD), heads.k_KdD.shape[1]
     return [key_head * group * dim + pair], [key_head * dim + pair]
 
@@ -78,13 +78,13 @@ def _store_cosine(heads: Heads, rms: tuple[Tensor, Tensor], channels: Channels) 
 
 @dataclass(frozen=True)
 class NormStyle:
-    make_room: Callable[[Heads, Room], Channels]
+    select_channels: Callable[[Heads, ChannelSelector], Channels]
     store: Callable[[Heads, tuple[Tensor, Tensor], Channels], dict[str, Tensor]]
     shares_gain: bool = False
     spans_heads: bool = False
 
     def vectors(self, w_HdD: Tensor) -> Tensor:
-        """A view of the weights by normalised vector: [V, width, D]."""
+        """A view of the weights by normalized vector: [V, width, D]."""
         return w_HdD.flatten(0, 1)[None] if self.spans_heads else w_HdD
 
 

@@ -16,11 +16,11 @@ from ..output.writer import write_the_rest, write_weights
 from ..progress import warn
 from ..results.record import Checked, Healing, Report
 from ..text.windows import Packer
-from .course import Course
-from .inherited import check_inherited, inherited_course
+from .inherited import check_inherited, inherited_plan
 from .loop import History, Trainer
 from .merge import adapter_tensors, merged, write_adapter
-from .student import Head, load_trunk
+from .plan import HealingPlan
+from .student import Head, load_decoder
 from .teacher import Teacher
 
 
@@ -28,31 +28,39 @@ from .teacher import Teacher
 class Healer:
     student: Checkpoint
     teacher: Checkpoint
-    course: Course
+    healing_plan: HealingPlan
     stage: Stage
 
     def train(self, accelerator: Accelerator) -> History:
         """All processes call this."""
         stage, device, is_inherited = self.stage, accelerator.device, self.stage.is_inherited
-        course = self.course = (
-            inherited_course(self.course, self.teacher, stage) if is_inherited else self.course.as_saved(stage.state)
+        healing_plan = self.healing_plan = (
+            inherited_plan(self.healing_plan, self.teacher, stage)
+            if is_inherited
+            else self.healing_plan.as_saved(stage.state)
         )
-        trunk = load_trunk(self.student, course.recipe, device)
-        teacher = Teacher(self.teacher, self.student, device, course.corpus.pictures)
-        trainer = Trainer(accelerator, trunk, Head(self.student, device), teacher, course.recipe, stage.state)
+        decoder = load_decoder(self.student, healing_plan.recipe, device)
+        teacher = Teacher(self.teacher, self.student, device, healing_plan.corpus.images)
+        trainer = Trainer(accelerator, decoder, Head(self.student, device), teacher, healing_plan.recipe, stage.state)
         if is_inherited:
-            check_inherited(trainer, teacher, course, stage)
+            check_inherited(trainer, teacher, healing_plan, stage)
         accelerator.wait_for_everyone()
         if accelerator.is_main_process:
-            course.save(stage.state)
+            healing_plan.save(stage.state)
             stage.claim()
 
         start = Packer(self.student.tokenizer, self.student.architecture.text.vocab_size).start
-        prompts, kept = course.windows[: course.generated_windows], course.windows[course.generated_windows :]
-        windows = trainer.lessons.generate(trainer.trunk, trainer.head, prompts, start, course.recipe.seed) + kept
+        prompts, kept = (
+            healing_plan.windows[: healing_plan.generated_windows],
+            healing_plan.windows[healing_plan.generated_windows :],
+        )
+        windows = (
+            trainer.teacher_cache.generate(trainer.decoder_path, trainer.head, prompts, start, healing_plan.recipe.seed)
+            + kept
+        )
         with torch.enable_grad():
-            history = trainer.train(windows, course.evaluated)
-        del trainer, trunk
+            history = trainer.train(windows, healing_plan.evaluated)
+        del trainer, decoder
         accelerator.free_memory()
         gc.collect()
         return history
@@ -73,10 +81,10 @@ class Healer:
         for warning in warnings:
             warn(warning)
 
-        recipe = self.course.recipe
+        recipe = self.healing_plan.recipe
         healing = Healing(
             recipe=recipe,
-            data=self.course.data,
+            data=self.healing_plan.data,
             tokens=history.step * recipe.batch_windows * recipe.seq_len,
             kl_by_step=history.kl_by_step,
             kept_step=kept_step,
@@ -105,7 +113,7 @@ class Healer:
         return student.with_weights_in(files)
 
     def _measure(self, model: Checkpoint, options: TextOptions, device: torch.device) -> Checked:
-        return compare(self.teacher, model, self.course.corpus.held_out, options, self.stage.state, device)[0]
+        return compare(self.teacher, model, self.healing_plan.corpus.held_out, options, self.stage.state, device)[0]
 
     def _neutral(self, adapter: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         weights = self.student.weights

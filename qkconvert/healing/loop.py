@@ -17,12 +17,12 @@ from ..options import Recipe
 from ..output.staging import TRAINER_FILE
 from ..progress import progress, warn
 from ..text.windows import Window
-from .lessons import Lessons
 from .matching import AttentionMatching
 from .muon import optimizer_for
 from .schedule import Step, schedule
 from .student import Gains, Head
 from .teacher import Teacher
+from .teacher_cache import TeacherCache
 
 # All processes gather, and each gets whole tensors, whichever way the model is wrapped or sharded.
 _WHOLE = sharded.StateDictOptions(full_state_dict=True, ignore_frozen_params=True, strict=False)
@@ -42,21 +42,21 @@ def load_state(folder: Path) -> dict[str, Any]:
 
 class Trainer:
     def __init__(
-        self, accelerator: Accelerator, trunk: nn.Module, head: Head, teacher: Teacher, recipe: Recipe, folder: Path
+        self, accelerator: Accelerator, decoder: nn.Module, head: Head, teacher: Teacher, recipe: Recipe, folder: Path
     ) -> None:
         self.accelerator, self.head, self._teacher, self._recipe = accelerator, head, teacher, recipe
-        self.lessons, self._saved = Lessons(folder, accelerator), folder / TRAINER_FILE
-        self._matching = AttentionMatching(trunk, teacher)
-        optimizer = optimizer_for(trunk.named_parameters(), recipe, teacher.head_dim)
-        self.trunk, self._optimizer = accelerator.prepare(trunk.eval(), optimizer)
-        self._gains = Gains(self.trunk, teacher.gain_offset, may_grow=not teacher.is_cooled)
+        self.teacher_cache, self._saved = TeacherCache(folder, accelerator), folder / TRAINER_FILE
+        self._matching = AttentionMatching(decoder, teacher)
+        optimizer = optimizer_for(decoder.named_parameters(), recipe, teacher.head_dim)
+        self.decoder_path, self._optimizer = accelerator.prepare(decoder.eval(), optimizer)
+        self._gains = Gains(self.decoder_path, teacher.gain_offset, may_grow=not teacher.is_cooled)
 
     def train(self, windows: list[Window], held_out: list[Window]) -> History:
         """Carries on from any saved state."""
         recipe, accelerator = self._recipe, self.accelerator
         steps = schedule(recipe, len(windows))
         taught = {number: windows[number] for step in steps if not step.matches_attention for number in step.windows}
-        self.lessons.prepare(self._teacher, {"train": taught, "held-out": dict(enumerate(held_out))})
+        self.teacher_cache.prepare(self._teacher, {"train": taught, "held-out": dict(enumerate(held_out))})
         history = self._load() if self._saved.exists() else History()
         if not history.kl_by_step:
             self._evaluate(history, len(held_out))
@@ -84,10 +84,10 @@ class Trainer:
         accelerator = self.accelerator
         turns = self._deal(step.windows, self._recipe.micro_batch_windows)
         total = torch.zeros((), device=accelerator.device)
-        self.trunk.train()
+        self.decoder_path.train()
         for turn, (numbers, weight) in enumerate(turns, 1):
             with (
-                nullcontext() if turn == len(turns) else accelerator.no_sync(self.trunk),
+                nullcontext() if turn == len(turns) else accelerator.no_sync(self.decoder_path),
                 self._matching.on() if step.matches_attention else nullcontext(),
             ):
                 if step.matches_attention:
@@ -116,15 +116,15 @@ class Trainer:
         return [(hand or numbers[:1], len(hand) * world / len(numbers)) for hand in hands]
 
     def _kl(self, name: str, numbers: list[int]) -> Tensor:
-        ids, teacher = self.lessons.read(name, numbers)
+        ids, teacher = self.teacher_cache.read(name, numbers)
         return self.head.kl(teacher, self._run(ids))
 
     def _run(self, ids: Tensor) -> Tensor:
-        return self.trunk(input_ids=ids.to(self.accelerator.device), use_cache=False).last_hidden_state
+        return self.decoder_path(input_ids=ids.to(self.accelerator.device), use_cache=False).last_hidden_state
 
     @torch.no_grad()
     def held_out_kl(self, windows: int) -> float:
-        self.trunk.eval()
+        self.decoder_path.eval()
         parts = [self._kl("held-out", numbers) * weight for numbers, weight in self._deal(list(range(windows)), 1)]
         return self.accelerator.reduce(torch.stack(parts).sum(), "mean").item()
 
@@ -138,11 +138,11 @@ class Trainer:
         history.kl_by_step[history.step] = kl
 
     def _trained(self) -> dict[str, Tensor]:
-        tensors: dict[str, Any] = sharded.get_model_state_dict(self.trunk, options=_WHOLE)
+        tensors: dict[str, Any] = sharded.get_model_state_dict(self.decoder_path, options=_WHOLE)
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def _save(self, history: History) -> None:
-        optimizer = sharded.get_optimizer_state_dict(self.trunk, self._optimizer.optimizer, options=_WHOLE)
+        optimizer = sharded.get_optimizer_state_dict(self.decoder_path, self._optimizer.optimizer, options=_WHOLE)
         state = {"history": asdict(history), "trained": self._trained(), "optimizer": optimizer}
         if self.accelerator.is_main_process:
             with replacing(self._saved) as scratch, scratch.open("wb") as file:
@@ -150,6 +150,8 @@ class Trainer:
 
     def _load(self) -> History:
         state = load_state(self._saved.parent)
-        sharded.set_model_state_dict(self.trunk, state["trained"], options=_WHOLE)
-        sharded.set_optimizer_state_dict(self.trunk, self._optimizer.optimizer, state["optimizer"], options=_WHOLE)
+        sharded.set_model_state_dict(self.decoder_path, state["trained"], options=_WHOLE)
+        sharded.set_optimizer_state_dict(
+            self.decoder_path, self._optimizer.optimizer, state["optimizer"], options=_WHOLE
+        )
         return History(**state["history"])

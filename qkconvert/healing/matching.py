@@ -14,23 +14,23 @@ from torch import Tensor, nn
 
 from .teacher import Teacher
 
-_WINDOWS_PER_PICTURE = 3
+_WINDOWS_PER_IMAGE = 3
 
 
 class AttentionMatching:
-    """Build this before the trunk is sharded: it gives each layer the source's q_proj and k_proj, frozen."""
+    """Build this before the decoder is sharded: it gives each layer the source's q_proj and k_proj, frozen."""
 
-    def __init__(self, trunk: Any, teacher: Teacher) -> None:
+    def __init__(self, decoder: Any, teacher: Teacher) -> None:
         self._is_on = False
         self._errors: dict[int, Tensor] = {}
-        for layer in trunk.layers:
+        for layer in decoder.layers:
             hook = partial(self._match, _source_attention(layer.self_attn, teacher))
             layer.self_attn.register_forward_hook(hook, with_kwargs=True)
             for norm in (layer.input_layernorm, layer.post_attention_layernorm):
                 norm.register_forward_pre_hook(lambda _, args: (args[0].detach(),) if self._is_on else None)
-        trunk.norm.register_forward_hook(lambda _, args, output: args[0] if self._is_on else None)
-        if pictures := teacher.embedded_pictures():
-            trunk.get_input_embeddings().register_forward_hook(partial(self._show_pictures, pictures))
+        decoder.norm.register_forward_hook(lambda _, args, output: args[0] if self._is_on else None)
+        if images := teacher.embedded_images():
+            decoder.get_input_embeddings().register_forward_hook(partial(self._show_images, images))
 
     @contextmanager
     def on(self) -> Iterator[None]:
@@ -42,18 +42,18 @@ class AttentionMatching:
             self._is_on = False
 
     def loss(self, output: Tensor) -> Tensor:
-        """The sum of the layers' relative errors, given the trunk's output."""
+        """The sum of the layers' relative errors, given the decoder's output."""
         carrier = output.float().mean()
         return torch.stack(list(self._errors.values())).sum() + (carrier - carrier.detach())
 
-    def _show_pictures(self, pictures: list[Tensor], _: nn.Module, args: Any, embedded: Tensor) -> Tensor:
-        """Some windows open with a picture. Their ids say which, so a resumed run and every process choose alike."""
+    def _show_images(self, images: list[Tensor], _: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+        """Some windows open with an image. Their ids say which, so a resumed run and every process choose alike."""
         if not self._is_on:
             return embedded
         embedded = embedded.clone()
-        for row, draw in enumerate((args[0].sum(1) % (_WINDOWS_PER_PICTURE * len(pictures))).tolist()):
-            if draw < len(pictures):
-                opening = pictures[draw][: embedded.shape[1] * 3 // 4]
+        for row, draw in enumerate((args[0].sum(1) % (_WINDOWS_PER_IMAGE * len(images))).tolist()):
+            if draw < len(images):
+                opening = images[draw][: embedded.shape[1] * 3 // 4]
                 embedded[row, : len(opening)] = opening
         return embedded
 

@@ -20,7 +20,9 @@ ADAPTER_FOLDER = "adapter"  # never the model's own folder, where it would be ap
 
 def adapter_tensors(trained: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
     """By the model's tensor names, without PEFT's run-time wrappers."""
-    return {architecture.trunk + re.sub(r"\.(modules_to_save|default)", "", name): t for name, t in trained.items()}
+    return {
+        architecture.decoder_path + re.sub(r"\.(modules_to_save|default)", "", name): t for name, t in trained.items()
+    }
 
 
 def merged(tensors: Tensors, adapter: Mapping[str, Tensor]) -> Tensors:

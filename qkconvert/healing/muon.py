@@ -1,4 +1,4 @@
-"""The optimiser: Muon (Jordan et al. 2024) for LoRA's matrices, and Adam for the gains.
+"""The optimizer: Muon (Jordan et al. 2024) for LoRA's matrices, and Adam for the gains.
 
 A few directions within each head hold most of its gradient, and Adam's steps go mostly along those. Muon makes the
 momentum orthogonal, so that every direction moves alike. Here it does so for each head apart.

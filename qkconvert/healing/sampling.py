@@ -18,7 +18,7 @@ def windows_per_batch(length: int) -> int:
 
 
 @torch.no_grad()
-def rewrite(trunk: nn.Module, head: Head, windows: Sequence[Window], start: list[int], seed: int) -> Tensor:
+def rewrite(decoder: nn.Module, head: Head, windows: Sequence[Window], start: list[int], seed: int) -> Tensor:
     """Cut the windows into passages, keep the opening of each, and sample the rest: [windows, tokens].
 
     The number of forward passes depends only on the length, as FSDP needs, and no generation config applies.
@@ -32,7 +32,7 @@ def rewrite(trunk: nn.Module, head: Head, windows: Sequence[Window], start: list
     pieces = [prompts]
     latest, cache = torch.cat([opening.expand(len(prompts), -1), prompts], 1), None
     for _ in range(length - prompts.shape[1]):
-        output = trunk(input_ids=latest.to(head.weight.device), cache=cache, use_cache=True)
+        output = decoder(input_ids=latest.to(head.weight.device), cache=cache, use_cache=True)
         log_probs = head.log_probs(output.last_hidden_state[:, -1])
         log_probs[:, start] = -torch.inf
         cumulative = log_probs.softmax(-1).cumsum(-1)

@@ -27,12 +27,12 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe) -> peft.LoraConfig:
         task_type="CAUSAL_LM",
         r=recipe.rank,
         lora_alpha=recipe.rank,
-        target_modules=rf"{re.escape(architecture.trunk)}.*\.[qk]_proj",  # a vision tower has those too
+        target_modules=rf"{re.escape(architecture.decoder_path)}.*\.[qk]_proj",  # a vision tower has those too
         modules_to_save=["q_norm"] if architecture.style == "cosine" else ["q_norm", "k_norm"],
     )
 
 
-def load_trunk(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> nn.Module:
+def load_decoder(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> nn.Module:
     """The decoder stack with LoRA in it. The head stays outside, so that sharding never touches it."""
     architecture = checkpoint.architecture
     with torch.random.fork_rng(devices=[]):
@@ -41,11 +41,11 @@ def load_trunk(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> 
         )
         torch.default_generator.manual_seed(recipe.seed)  # the host's alone: a device's belongs to the caller
         peft.get_peft_model(model, lora_config(checkpoint, recipe))
-    trunk = model.get_decoder()
-    for parameter in trunk.parameters():
+    decoder = model.get_decoder()
+    for parameter in decoder.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()  # updates to a bf16 gain round away
-    for index, layer in enumerate(trunk.layers):
+    for index, layer in enumerate(decoder.layers):
         layer.self_attn.attention_dropout = 0.0
         for side in "qk":
             getattr(layer.self_attn, f"{side}_norm").register_forward_hook(lambda _, args, out: out.to(args[0].dtype))
@@ -54,7 +54,7 @@ def load_trunk(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> 
                 _keep_empty_rows_empty(getattr(layer.self_attn, f"{side}_proj"), weight)
     if recipe.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})  # the reentrant kind cuts LoRA's gradients
-    return trunk
+    return decoder
 
 
 def _keep_empty_rows_empty(projection: Any, weight: Tensor) -> None:
@@ -67,8 +67,8 @@ def _keep_empty_rows_empty(projection: Any, weight: Tensor) -> None:
 class Gains:
     """The norms' trained parameters. Build this once they are sharded: it goes by value, so any shard will do."""
 
-    def __init__(self, trunk: nn.Module, offset: float, may_grow: bool) -> None:
-        named = trunk.named_parameters()
+    def __init__(self, decoder: nn.Module, offset: float, may_grow: bool) -> None:
+        named = decoder.named_parameters()
         self._gains = {name: p for name, p in named if p.requires_grad and "_norm." in name and p.numel()}
         self._offset = offset
         self._bounds = {} if may_grow else {name: (p.detach() + offset).abs() for name, p in self._gains.items()}

@@ -19,32 +19,32 @@ from .student import training_dtype
 
 class Teacher:
     def __init__(
-        self, source: Checkpoint, student: Checkpoint, device: torch.device, pictures: Sequence[Window] = ()
+        self, source: Checkpoint, student: Checkpoint, device: torch.device, images: Sequence[Window] = ()
     ) -> None:
-        self._pictures = pictures
+        self._images = images
         self._source, self._student = (Model(c.architecture, c.tensors, device) for c in (source, student))
         self._translated = Translated(source.tensors, source.architecture, student.architecture)
         self._cooling = recorded_cooling(student)
         self.gain_offset, self.is_cooled = student.architecture.family.gain_offset, self._cooling is not None
         self.head_dim = student.architecture.head_dim
 
-    def answers(self, windows: Sequence[Window], scratch: Path, visible: bool) -> Iterator[Tensor]:
+    def hidden_states(self, windows: Sequence[Window], scratch: Path, visible: bool) -> Iterator[Tensor]:
         """For each window, what the student's head should be given: [tokens, hidden]."""
         walk, device = Walk("Running the source", self._source, scratch, visible), self._source.device
-        stream = walk.stream("teacher", windows)
+        activations = walk.add_activations("teacher", windows)
 
         def visit(layer: Layer) -> None:
             with fast_matmuls(device, wanted=training_dtype(device) != torch.float32):
-                stream.advance(layer.cooled(self._cooling_of(layer.index)))
+                activations.advance(layer.cooled(self._cooling_of(layer.index)))
 
         walk.run(visit)
-        return map(self._student.last_norm, stream.states())
+        return map(self._student.last_norm, activations.states())
 
     @torch.no_grad()
-    def embedded_pictures(self) -> list[Tensor]:
-        """What the first layer is given, up to the end of each picture: [tokens, hidden]."""
-        entered = self._source.enter([[window] for window in self._pictures]) if self._pictures else ()
-        return [hidden[0, : w.text_start].cpu() for w, (hidden, _) in zip(self._pictures, entered, strict=True)]
+    def embedded_images(self) -> list[Tensor]:
+        """What the first layer is given, up to the end of each image: [tokens, hidden]."""
+        embedded = self._source.embed([[window] for window in self._images]) if self._images else ()
+        return [hidden[0, : w.text_start].cpu() for w, (hidden, _) in zip(self._images, embedded, strict=True)]
 
     def projection(self, layer: int, part: str) -> Tensor:
         """Such as "q_proj.weight"."""

@@ -13,7 +13,7 @@ from transformers import initialization
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
 
-class Normalise(nn.Module):
+class Normalize(nn.Module):
     """Scale the last dimension to an RMS of one.
 
     A weightless module of its own, because some servers replace any module that looks like an RMSNorm with their
@@ -33,7 +33,7 @@ class StyledNorm(nn.Module):
     def __init__(self, head_dim: int, eps: float) -> None:
         super().__init__()
         self.head_dim = head_dim
-        self.normalise = Normalise(eps)
+        self.normalize = Normalize(eps)
 
     def reset_parameters(self) -> None:
         """Start where a fresh Qwen3 norm does."""
@@ -56,7 +56,7 @@ class PerHeadNorm(StyledNorm):
         gain: Tensor = self.weight
         if self.temperature is not None:  # attention will still divide by sqrt(head_dim)
             gain = gain.float() * self.temperature.float()[:, None] * self.head_dim**0.5
-        return self.normalise(x) * gain.to(x.dtype)
+        return self.normalize(x) * gain.to(x.dtype)
 
 
 class CosineNorm(StyledNorm):
@@ -71,8 +71,8 @@ class CosineNorm(StyledNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.temperature is None:
-            return self.normalise(x) * self.head_dim**-0.5
-        return self.normalise(x) * self.temperature[:, None].to(x.dtype)  # attention's scaling makes it a unit vector
+            return self.normalize(x) * self.head_dim**-0.5
+        return self.normalize(x) * self.temperature[:, None].to(x.dtype)  # attention's scaling makes it a unit vector
 
 
 class FullWidthNorm(StyledNorm):
@@ -83,7 +83,7 @@ class FullWidthNorm(StyledNorm):
         self.weight = nn.Parameter(torch.empty(heads * head_dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.normalise(x.flatten(-2)) * self.weight.to(x.dtype)).view_as(x)
+        return (self.normalize(x.flatten(-2)) * self.weight.to(x.dtype)).view_as(x)
 
 
 NORMS = {"per-head": PerHeadNorm, "cosine": CosineNorm, "full-width": FullWidthNorm}
@@ -147,7 +147,7 @@ class QKNormForTokenClassification(WithStyledNorms, transformers.Qwen3ForTokenCl
 
 
 class QKNormForQuestionAnswering(WithStyledNorms, transformers.Qwen3ForQuestionAnswering):
-    base_model_prefix = "model"  # the stock class looks for "transformer", and so misses the stored trunk
+    base_model_prefix = "model"  # the stock class looks for "transformer", and so misses the stored decoder
     config_class = QKNormConfig
 
 
@@ -172,7 +172,7 @@ class QKNormMoeForQuestionAnswering(WithStyledNorms, transformers.Qwen3MoeForQue
     config_class = QKNormMoeConfig
 
 
-# The task heads build their trunk with AutoModel, which must know these configs even when only a head was asked for.
+# The task heads build their decoder with AutoModel, which must know these configs even when only a head was asked for.
 transformers.AutoModel.register(QKNormConfig, QKNormModel, exist_ok=True)
 transformers.AutoModel.register(QKNormMoeConfig, QKNormMoeModel, exist_ok=True)
 

@@ -147,7 +147,7 @@ class QKNormQwen2_5_VLForConditionalGeneration(WithNorms, transformers.Qwen2_5_V
     config_class = QKNormQwen2_5_VLConfig
 
 
-# Mistral 3 and the task heads build their trunk with AutoModel.
+# Mistral 3 and the task heads build their decoder with AutoModel.
 transformers.AutoModel.register(QKNormMinistral3Config, QKNormMinistral3Model, exist_ok=True)
 
 # Without these, transformers doesn't know the names under which a custom class's tensors are stored.

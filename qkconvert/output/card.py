@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location, is_repo_id
-from ..checkpoint.traits import traits_of
 from ..families.runtimes import runtime_problems, verdict
 from ..progress import printable
 from ..results.record import RECORD_FILE, Report
@@ -26,7 +26,7 @@ def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[st
         metadata.pop("base_model", None)
     task = origin.architecture.task
     metadata |= {"library_name": "transformers", "pipeline_tag": task.pipeline, "tags": ["qk-norm", "qkconvert"]}
-    runtimes = runtime_problems(config, traits_of(origin))
+    runtimes = runtime_problems(config, export_features_of(origin))
     trust = ", trust_remote_code=True" if "auto_map" in config else ""
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",

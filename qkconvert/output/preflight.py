@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint
-from ..checkpoint.traits import traits_of
 from ..devices import free_memory
+from ..engine.activations import batch_tokens
 from ..engine.stores import resident_bytes
-from ..engine.stream import batch_tokens
 from ..errors import InputError
 from ..families.runtimes import runtime_problems
 from ..results.plan import Plan
@@ -58,7 +58,7 @@ def make_plan(
         disk_free_bytes=shutil.disk_usage(out_disk).free,
         memory_bytes=memory_bytes,
         memory_free_bytes=free_memory(device),
-        runtime_problems=runtime_problems(fields, traits_of(checkpoint)),
+        runtime_problems=runtime_problems(fields, export_features_of(checkpoint)),
         warnings=warnings,
     )
     _require(plan.disk_bytes, plan.disk_free_bytes, f"disk in {out_disk}", "put --out on a larger disk")
@@ -73,14 +73,14 @@ def layer_memory(checkpoint: Checkpoint, corpus: Corpus, device: torch.device) -
     tokens = max(batch_tokens(device), *(len(window.ids) for window in corpus.windows + corpus.held_out))
     layer = 4 * _first_layer_size(checkpoint, "")
     work = 4 * max(10 * width**2, tokens * (3 * config.intermediate_size + 6 * width))
-    streams = sum(resident_bytes(size, device) for size in _stream_sizes(checkpoint, corpus))
-    return int(_LIBRARY_BYTES + streams + layer + work + _READOUT_BYTES)
+    activations = sum(resident_bytes(size, device) for size in _activation_sizes(checkpoint, corpus))
+    return int(_LIBRARY_BYTES + activations + layer + work + _READOUT_BYTES)
 
 
 def conversion_scratch(checkpoint: Checkpoint, corpus: Corpus) -> int:
     """The streams, two saved copies of them, and every layer's new q and k."""
     attention = _first_layer_size(checkpoint, "self_attn.") * checkpoint.dtype.itemsize
-    return 3 * sum(_stream_sizes(checkpoint, corpus)) + checkpoint.architecture.depth * attention // 2
+    return 3 * sum(_activation_sizes(checkpoint, corpus)) + checkpoint.architecture.depth * attention // 2
 
 
 def _first_layer_size(checkpoint: Checkpoint, part: str) -> int:
@@ -88,7 +88,7 @@ def _first_layer_size(checkpoint: Checkpoint, part: str) -> int:
     return sum(math.prod(entry.shape) for name, entry in checkpoint.weights.entries.items() if name.startswith(path))
 
 
-def _stream_sizes(checkpoint: Checkpoint, corpus: Corpus) -> list[int]:
+def _activation_sizes(checkpoint: Checkpoint, corpus: Corpus) -> list[int]:
     width = checkpoint.architecture.text.hidden_size
     return [4 * width * count_tokens(windows) for windows in (corpus.windows, corpus.held_out, corpus.held_out)]
 

@@ -11,7 +11,7 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerBase, TokenizersBack
 from ..checkpoint.location import Location
 from ..checkpoint.tokenizer import difference_for_users, tokenizer_files
 from ..checkpoint.tokenizer_probes import PLAIN_TEXTS
-from ..checkpoint.tokenizer_readings import NAMED_TOKENS, SETTINGS_FILE, Readings, read_settings
+from ..checkpoint.tokenizer_variants import NAMED_TOKENS, SETTINGS_FILE, TokenizerVariants, read_settings
 from ..errors import InputError
 from ..files import write_json
 from ..progress import warn
@@ -26,16 +26,16 @@ def copy_tokenizer(
 
     transformers 4 goes by the class that the files name, so that class stays unless it misleads transformers 5.
     """
-    source = Readings.of(tokenizer)
+    source = TokenizerVariants.of(tokenizer)
     _copy_files(location, folder, trust_remote_code)
     settings = _with_named_class(read_settings(folder), tokenizer)
     if settings != read_settings(folder):
         write_json(folder / SETTINGS_FILE, settings)
-    copied = Readings.as_users_load(folder, config, trust_remote_code)
+    copied = TokenizerVariants.as_users_load(folder, config, trust_remote_code)
     difference = difference_for_users(tokenizer, copied)
     if difference and isinstance(source.defined, TokenizersBackend) and not source.has_own_code:
         _write_plain(folder, settings, source)
-        copied = Readings.as_users_load(folder, config, trust_remote_code)
+        copied = TokenizerVariants.as_users_load(folder, config, trust_remote_code)
         difference = difference_for_users(tokenizer, copied)
     if difference:
         raise InputError(
@@ -56,7 +56,7 @@ def _copy_files(location: Location, folder: Path, trust_remote_code: bool) -> No
 
 def _with_named_class(original: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     """The settings, stating what the source's model type implied, in words that transformers 4 knows too."""
-    source = Readings.of(tokenizer)
+    source = TokenizerVariants.of(tokenizer)
     named = source.class_in_4 if tokenizer is source.defined else type(tokenizer).__name__
     is_named = str(original.get("tokenizer_class")).removesuffix("Fast") == named.removesuffix("Fast")
     settings = original | ({} if is_named else {"tokenizer_class": named})
@@ -74,19 +74,19 @@ def _with_named_class(original: dict[str, Any], tokenizer: PreTrainedTokenizerBa
     return settings
 
 
-def _with_plain_class(settings: dict[str, Any], source: Readings) -> dict[str, Any]:
+def _with_plain_class(settings: dict[str, Any], source: TokenizerVariants) -> dict[str, Any]:
     """Left to itself, the plain class of transformers 4 returns token_type_ids, which `generate` rejects."""
     implied = {"model_input_names": list(source.in_5.model_input_names), "padding_side": source.padding_side_in_4}
     return settings | implied | {"tokenizer_class": _PLAIN_CLASS}
 
 
-def _write_plain(folder: Path, settings: dict[str, Any], source: Readings) -> None:
+def _write_plain(folder: Path, settings: dict[str, Any], source: TokenizerVariants) -> None:
     write_json(folder / SETTINGS_FILE, _with_plain_class(settings, source))
     if not (folder / "tokenizer.json").exists():
         source.defined.backend_tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def _cautions(folder: Path, source: Readings, output: Readings) -> Iterator[str]:
+def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants) -> Iterator[str]:
     """Where the source's own readings disagree, and the output has had to take a side."""
     if (side := output.in_5.padding_side) != source.in_5.padding_side:
         yield f"The output's tokenizer pads on the {side}, as the source's does in transformers 4 but not in 5."

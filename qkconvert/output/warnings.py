@@ -2,7 +2,7 @@
 
 from ..checkpoint.folder import Checkpoint
 from ..families.translation import foreign_keys, translate
-from ..families.wrappers import OURS
+from ..families.vision_language import OURS
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")

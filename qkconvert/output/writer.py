@@ -8,25 +8,25 @@ from .. import modeling
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location
 from ..checkpoint.tensors import Tensors
-from ..families.family import Fields
-from ..families.wrappers import PROCESSOR_FILES
+from ..families.family import RawConfig
+from ..families.vision_language import PROCESSOR_FILES
 from ..files import write_json
 from ..results.record import Report, write_record
 from .card import write_card
 from .shards import write_shards
 
 _LICENCES = r"(licen[cs]e|use_policy|notice)[^/]*"
-_COMPANIONS = re.compile(
+_AUXILIARY_FILES = re.compile(
     rf"{_LICENCES}|(generation|processor|(video_)?preprocessor)_config\.json"
     r"|modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json|value_head\.(safetensors|bin)",
     re.IGNORECASE,
 )
 
 
-def fetch_companions(origin: Checkpoint) -> None:
+def fetch_auxiliary_files(origin: Checkpoint) -> None:
     """Before the work, so that a failed download costs nothing."""
     cards = [(location, "README.md") for location in (origin.location, origin.given) if "README.md" in location.sizes]
-    for location, file in (*cards, *_companions(origin).values()):
+    for location, file in (*cards, *_auxiliary_files(origin).values()):
         location.fetch(file)
 
 
@@ -37,9 +37,9 @@ def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors) -> None:
     write_shards(folder, tensors, {name: origin.architecture.saved_name(name, stored) for name in names})
 
 
-def write_the_rest(folder: Path, origin: Checkpoint, fields: Fields, report: Report) -> None:
+def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: Report) -> None:
     """The config comes last: without it, the folder can't be loaded."""
-    for name, (location, file) in _companions(origin).items():
+    for name, (location, file) in _auxiliary_files(origin).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(location.fetch(file), folder / name)
     for path in modeling.source_files(fields):
@@ -51,20 +51,20 @@ def write_the_rest(folder: Path, origin: Checkpoint, fields: Fields, report: Rep
     write_json(folder / "config.json", dict(sorted((fields | {"dtype": origin.dtype_name}).items())))
 
 
-def _companions(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
+def _auxiliary_files(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
     """By their names in the output. An adapter's files replace its base's, but the licences of both apply."""
-    copies = {file: (origin.location, file) for file in _companions_in(origin.location)}
-    for file in _companions_in(origin.given) if origin.adapter else ():
+    copies = {file: (origin.location, file) for file in _auxiliary_files_in(origin.location)}
+    for file in _auxiliary_files_in(origin.given) if origin.adapter else ():
         is_second_licence = file in copies and re.fullmatch(_LICENCES, file, re.IGNORECASE)
         copies[f"{file}.adapter" if is_second_licence else file] = origin.given, file
-    if origin.architecture.is_wrapper and not copies.keys() & PROCESSOR_FILES:  # they are lent with the tokenizer
-        lender = origin.tokenizer_location
-        copies |= {file: (lender, file) for file in PROCESSOR_FILES if file in lender.sizes}
+    if origin.architecture.is_vision_language and not copies.keys() & PROCESSOR_FILES:  # they come with the tokenizer
+        fallback = origin.tokenizer_location
+        copies |= {file: (fallback, file) for file in PROCESSOR_FILES if file in fallback.sizes}
     return copies
 
 
-def _companions_in(location: Location) -> list[str]:
-    """What is copied as it is: licences, settings for generating and for pictures, and the parts around the model."""
+def _auxiliary_files_in(location: Location) -> list[str]:
+    """What is copied as it is: licences, settings for generating and for images, and the parts around the model."""
     files = location.sizes
     is_pipeline = "modules.json" in files  # sentence-transformers keeps each later step in a folder such as 1_Pooling
-    return [file for file in files if _COMPANIONS.fullmatch(file) or (is_pipeline and re.match(r"\d+_\w+/", file))]
+    return [file for file in files if _AUXILIARY_FILES.fullmatch(file) or (is_pipeline and re.match(r"\d+_\w+/", file))]

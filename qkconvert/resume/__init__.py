@@ -1,1 +1,1 @@
-"""A training run's optimiser, schedule and counters, carried over to the converted model."""
+"""A training run's optimizer, schedule and counters, carried over to the converted model."""

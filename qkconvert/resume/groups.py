@@ -1,4 +1,4 @@
-"""An optimiser's groups: which parameters they held, and which they will hold when the same script runs again."""
+"""An optimizer's groups: which parameters they held, and which they will hold when the same script runs again."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .lineage import Lineage, is_gain, parent
+from .param_mapping import ParamMapping, is_gain, parent
 
 Names = list[list[str]]  # of each group's parameters
 Shapes = Sequence[torch.Size | None]  # None where a parameter has no state to tell its shape
@@ -21,7 +21,7 @@ _EXEMPTIONS: tuple[Callable[[str], bool], ...] = (
 
 
 def possible_names(groups: Sequence[Shapes], parameters: dict[str, torch.Size]) -> list[Names]:
-    """A saved optimiser numbers its parameters. These are the namings that fit; only a single one can be trusted."""
+    """A saved optimizer numbers its parameters. These are the namings that fit; only a single one can be trusted."""
     fitting: list[Names] = []
     for split in _usual_splits(list(parameters), len(groups)):
         # Frozen parameters are left out. If matching from either end picks the same names, there is no other way.
@@ -49,26 +49,26 @@ def _match(shapes: Shapes, names: list[str], parameters: dict[str, torch.Size]) 
     return [name for name in found if name]
 
 
-def regroup(old: Names, settings: Sequence[dict[str, Any]], lineage: Lineage) -> Names:
+def regroup(old: Names, settings: Sequence[dict[str, Any]], mapping: ParamMapping) -> Names:
     group_of = {name: index for index, names in enumerate(old) for name in names}
-    placed = {name: group_of[how.source] for name, how in lineage.origins.items() if how.source in group_of}
+    placed = {name: group_of[how.source] for name, how in mapping.origins.items() if how.source in group_of}
     undecayed = [index for index, group in enumerate(settings) if not group.get("weight_decay")][-1:]
-    for name in lineage.new:
+    for name in mapping.new:
         if parent(name) in placed:
-            with_peers = [placed[peer] for peer in lineage.peers(name) if peer in placed]
+            with_peers = [placed[peer] for peer in mapping.peers(name) if peer in placed]
             placed[name] = [*with_peers, *undecayed, placed[parent(name)]][0]
-    members = ([name for name in lineage.target if placed.get(name) == index] for index in range(len(old)))
-    return [_in_order(new, names, lineage) for new, names in zip(members, old, strict=True)]
+    members = ([name for name in mapping.target if placed.get(name) == index] for index in range(len(old)))
+    return [_in_order(new, names, mapping) for new, names in zip(members, old, strict=True)]
 
 
-def _in_order(new: list[str], old: list[str], lineage: Lineage) -> list[str]:
+def _in_order(new: list[str], old: list[str], mapping: ParamMapping) -> list[str]:
     """The model's order, unless the script had one of its own. Then a new parameter follows its neighbour."""
     position = {name: index for index, name in enumerate(old)}
-    if old == [name for name in lineage.source if name in position]:
+    if old == [name for name in mapping.source if name in position]:
         return new
     keys, key = {}, -1
     for name in new:
-        keys[name] = key = position[lineage.origins[name].source] if name in lineage.origins else key
+        keys[name] = key = position[mapping.origins[name].source] if name in mapping.origins else key
     return sorted(new, key=keys.__getitem__)
 
 

@@ -1,4 +1,4 @@
-"""Carry an optimiser that is in use over to the patched model."""
+"""Carry an optimizer that is in use over to the patched model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +11,8 @@ from ..engine.conversion import Converted
 from ..errors import InputError
 from ..families.architecture import Architecture
 from .groups import decays_gains, regroup
-from .lineage import Lineage, is_gain
 from .moments import Moments, is_adam
+from .param_mapping import ParamMapping, is_gain
 
 _WITHOUT = "Leave out optimizer=, and build a new one after patching."
 
@@ -24,11 +24,11 @@ class LiveOptimizer:
         while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # accelerate's wrapper
             optimizer = optimizer.optimizer
         if not isinstance(optimizer, Optimizer):
-            raise InputError(f"patch needs a torch optimiser, not {type(optimizer).__name__}.", _WITHOUT)
+            raise InputError(f"patch needs a torch optimizer, not {type(optimizer).__name__}.", _WITHOUT)
         self.optimizer = optimizer
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         if not any(p in self.names for group in optimizer.param_groups for p in group["params"]):
-            raise InputError("The optimiser holds none of this model's parameters.", "Pass the one that trains it.")
+            raise InputError("The optimizer holds none of this model's parameters.", "Pass the one that trains it.")
         states = ((name, optimizer.state.get(parameter)) for parameter, name in self.names.items())
         self.states = {name: map_leaves(state, Tensor, _lazy) for name, state in states if state}
         if not all(map(is_adam, self.states.values())):
@@ -37,17 +37,17 @@ class LiveOptimizer:
 
     def prepare(self, source: Architecture, target: Architecture, converted: Converted) -> Callable[[nn.Module], None]:
         """Do all that can fail, and touch nothing. Call the result once the model is patched."""
-        lineage, settings = Lineage(source, target), self.optimizer.param_groups
+        mapping, settings = ParamMapping(source, target), self.optimizer.param_groups
         old = [[self.names[p] for p in group["params"] if p in self.names] for group in settings]
-        groups = regroup(old, settings, lineage)
-        biases = [name for name in lineage.new if name.endswith("o_proj.bias")]
-        planned = Moments(lineage, target, converted).translate(self.states)
+        groups = regroup(old, settings, mapping)
+        biases = [name for name in mapping.new if name.endswith("o_proj.bias")]
+        planned = Moments(mapping, target, converted).translate(self.states)
         states = map_leaves({n: s for n, s in planned.items() if n not in biases}, Lazy, lambda lazy: lazy.load())
 
         def attach(model: nn.Module) -> None:
             for name in biases:  # a reloaded model will have them, so the groups need a place for them
                 module = model.get_submodule(name.removesuffix(".bias"))
-                module.bias = nn.Parameter(module.get_parameter("weight").new_zeros(lineage.target[name]), False)
+                module.bias = nn.Parameter(module.get_parameter("weight").new_zeros(mapping.target[name]), False)
             parameters = dict(model.named_parameters())
             for parameter in self.names:
                 self.optimizer.state.pop(parameter, None)

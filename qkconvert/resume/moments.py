@@ -16,7 +16,7 @@ from ..checkpoint.lazy import Lazy
 from ..engine.conversion import Converted
 from ..families.architecture import Architecture
 from ..fit.maps import RowMap
-from .lineage import Lineage, is_gain, parent
+from .param_mapping import ParamMapping, is_gain, parent
 
 State = dict[str, Any]  # of one parameter, with a `Lazy` for each tensor
 
@@ -34,19 +34,19 @@ def is_adam(state: State) -> bool:
 
 
 class Moments:
-    def __init__(self, lineage: Lineage, target: Architecture, converted: Converted) -> None:
-        self._lineage, self._converted, self._maps = lineage, converted, converted.kept.row_maps()
+    def __init__(self, mapping: ParamMapping, target: Architecture, converted: Converted) -> None:
+        self._mapping, self._converted, self._maps = mapping, converted, converted.layers.row_maps()
         self._gain_offset = target.family.gain_offset
 
     def translate(self, old: Mapping[str, State]) -> dict[str, State]:
         """The converted model's states from the source's. No tensor is read until it is loaded."""
-        origins = self._lineage.origins.items()
+        origins = self._mapping.origins.items()
         new = {name: self._state(name, old[how.source], self._mapped) for name, how in origins if how.source in old}
-        for name in self._lineage.new:
+        for name in self._mapping.new:
             if parent(name) in new:
                 new[name] = self._state(name, new[parent(name)], self._estimated)
         if (options := self._converted.report.options) and options.init == "ones":  # attention starts over
-            changed = [name for name in new if name.rpartition(".")[0] in self._maps or name in self._lineage.new]
+            changed = [name for name in new if name.rpartition(".")[0] in self._maps or name in self._mapping.new]
             new |= {name: {key: _restarted(key, value) for key, value in new[name].items()} for name in changed}
         return new
 
@@ -54,11 +54,11 @@ class Moments:
         def load(key: str) -> Tensor:
             return compute(name, like[key].load(), _POWERS[key]).to(like[key].dtype)
 
-        shape = self._lineage.target[name]
+        shape = self._mapping.target[name]
         return like | {key: Lazy(shape, like[key].dtype, partial(load, key)) for key in _POWERS if key in like}
 
     def _mapped(self, name: str, moment: Tensor, power: int) -> Tensor:
-        how, module = self._lineage.origins[name], name.rpartition(".")[0]
+        how, module = self._mapping.origins[name], name.rpartition(".")[0]
         if how.rows or how.scale != 1:
             moment = replace(how, scale=how.scale**-power).cut_and_scaled(moment)
         if module in self._maps:
@@ -66,7 +66,7 @@ class Moments:
         if how.gate_rows:
             heads_HdD = moment.view(len(moment) // how.gate_rows, how.gate_rows, -1)
             gates_HdD = _for_fresh_rows(heads_HdD, power).expand_as(heads_HdD)
-            moment = torch.cat([heads_HdD, gates_HdD], 1).view(self._lineage.target[name])
+            moment = torch.cat([heads_HdD, gates_HdD], 1).view(self._mapping.target[name])
         if is_gain(name):
             moment = moment * self._lowering(name).to(moment.device) ** (-power / 2)
         return moment
@@ -83,7 +83,7 @@ class Moments:
         return torch.where(old == new, 1, (new + self._gain_offset) / (old + self._gain_offset)).clamp(min=1e-6)
 
     def _estimated(self, name: str, parents: Tensor, power: int) -> Tensor:
-        shape = self._lineage.target[name]
+        shape = self._mapping.target[name]
         if power == 1:
             return parents.new_zeros(shape)
         if not is_gain(name):  # a bias's gradient is its row's, without the input

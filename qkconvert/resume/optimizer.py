@@ -1,4 +1,4 @@
-"""An optimiser's saved state, read for the source and given back for the converted model."""
+"""An optimizer's saved state, read for the source and given back for the converted model."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -9,14 +9,14 @@ from ..checkpoint.lazy import Lazy, map_leaves, read_pickle
 from ..checkpoint.sharded import read_sharded
 from ..errors import InputError, first_line
 from .groups import Names, decays_gains, possible_names, regroup
-from .lineage import Lineage, wrapper_prefix
 from .moments import Moments, State, is_adam
+from .param_mapping import ParamMapping, wrapper_prefix
 from .storage import write_pickle, write_sharded
 
 _PATCH = "To keep it, load the checkpoint in your script, call qkconvert.patch(..., optimizer=optimizer), and save."
 _WARM_UP = "Warm the learning rate up again for a few hundred steps."
 _DECAYED = (
-    "The optimiser decays the model's norms, so it will decay the new gains too, which flattens attention. To "
+    "The optimizer decays the model's norms, so it will decay the new gains too, which flattens attention. To "
     "spare them, load the checkpoint in your script and call qkconvert.patch(..., optimizer=optimizer) instead."
 )
 
@@ -36,7 +36,7 @@ class SavedOptimizer:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def read(cls, path: Path, lineage: Lineage) -> "SavedOptimizer":
+    def read(cls, path: Path, mapping: ParamMapping) -> "SavedOptimizer":
         """Where only the moments are lost, the groups are still worth having: Trainer loads no schedule without."""
         settings, states = _read_state_dict(path)
         keys = [group["params"] for group in settings]
@@ -46,16 +46,16 @@ class SavedOptimizer:
         namings = [[[name.removeprefix(prefix) for name in names] for names in given]]
         if list(map(len, given)) != list(map(len, keys)):
             shapes = {key: state["exp_avg"].shape for key, state in states.items() if is_adam(state)}
-            namings = possible_names([list(map(shapes.get, group)) for group in keys], lineage.source)
-        if not namings or not set(itertools.chain(*namings[0])) <= lineage.source.keys():
+            namings = possible_names([list(map(shapes.get, group)) for group in keys], mapping.source)
+        if not namings or not set(itertools.chain(*namings[0])) <= mapping.source.keys():
             raise CannotCarry(f"the groups in {path.name} can't be matched to the model's parameters", _PATCH)
         pairs = zip(itertools.chain(*namings[0]), itertools.chain(*keys), strict=True)
         named = {name: states[key] for name, key in pairs if states.get(key)}
-        saved = cls(settings, regroup(namings[0], settings, lineage), named, is_numbered, prefix)
+        saved = cls(settings, regroup(namings[0], settings, mapping), named, is_numbered, prefix)
         if not all(map(is_adam, named.values())):
             kinds = ", ".join(sorted({str(key) for state in named.values() for key in state}))
             saved._lose_moments(f"{path.name} is not from Adam or AdamW in floating point (it holds {kinds})", _WARM_UP)
-        elif any(state["exp_avg"].shape != lineage.source[name] for name, state in named.items()):
+        elif any(state["exp_avg"].shape != mapping.source[name] for name, state in named.items()):
             raise CannotCarry(f"the shapes in {path.name} are not the model's")
         elif named and len(namings) > 1:
             saved._lose_moments(f"some parameters were frozen, and {path.name} doesn't tell which", _PATCH)
@@ -67,7 +67,7 @@ class SavedOptimizer:
         if not self.is_numbered:  # FSDP refuses a state that has none
             raise CannotCarry(cause, remedy)
         self.states = {}
-        self.warnings.append(f"The optimiser's moments will start afresh: {cause}. The rest is carried. {remedy}")
+        self.warnings.append(f"The optimizer's moments will start afresh: {cause}. The rest is carried. {remedy}")
 
     def write(self, path: Path, moments: Moments) -> None:
         states, numbers = moments.translate(self.states), itertools.count()
@@ -105,4 +105,4 @@ def _read_state_dict(path: Path) -> tuple[list[dict[str, Any]], dict[Any, State]
         settings = [dict(group, params=list(group["params"])) for group in saved["param_groups"]]
         return settings, {key: dict(state) for key, state in saved.get("state", {}).items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CannotCarry(f"{path.name} is not the state of a torch optimiser") from error
+        raise CannotCarry(f"{path.name} is not the state of a torch optimizer") from error

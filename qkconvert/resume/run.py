@@ -11,9 +11,9 @@ from ..engine.conversion import Converted
 from ..families.architecture import Architecture
 from ..files import read_json, write_json
 from ..results.record import Resumption, SavedBy
-from .lineage import Lineage
 from .moments import Moments
 from .optimizer import CannotCarry, SavedOptimizer
+from .param_mapping import ParamMapping
 from .script import script_lines
 from .weights import resume_files, write_resume_files
 
@@ -42,7 +42,7 @@ class SavedRun:
         self._source, self._target, self._out, self._folder = source, target, out, source.location.folder
         self._entries = {file.partition("/")[0] for file in source.location.sizes}
         self._optimizer_file = next((name for name in _OPTIMIZERS if name in self._entries), None)
-        self._lineage = Lineage(source.architecture, target)
+        self._mapping = ParamMapping(source.architecture, target)
         self._optimizer: SavedOptimizer | None = None
         self.warnings: list[str] = []
         self.exists = bool(self._optimizer_file or self._files(_DEEPSPEED) or self._files(_COPIED["random state"]))
@@ -67,7 +67,7 @@ class SavedRun:
     def write_state(self, folder: Path, converted: Converted) -> None:
         self._write_counters(folder)
         if self._optimizer and self._optimizer_file:
-            self._optimizer.write(folder / self._optimizer_file, Moments(self._lineage, self._target, converted))
+            self._optimizer.write(folder / self._optimizer_file, Moments(self._mapping, self._target, converted))
 
     def copy_state(self, written: Path, folder: Path) -> None:
         """From a folder that `write_state` filled."""
@@ -84,7 +84,7 @@ class SavedRun:
         if not self.exists:
             return None
         carried = ["step and place in the data"] * (self._saved_by == "trainer")
-        carried += ["optimiser's moments"] * bool(self._optimizer and self._optimizer.states)
+        carried += ["optimizer's moments"] * bool(self._optimizer and self._optimizer.states)
         carried += [part for part, pattern in _COPIED.items() if self._files(pattern)]
         return Resumption(
             saved_by=self._saved_by,
@@ -101,8 +101,8 @@ class SavedRun:
             then = "the run can't be resumed"
             if self._can_resume and self._saved_by == "trainer":
                 then = "a resumed Trainer will start it and the learning rate's schedule from the beginning"
-            self.warnings.append(f"The optimiser is not carried, so {then}: {error.cause}. {error.remedy}")
-        if scales := {how.scale for how in self._lineage.origins.values()} - {1}:
+            self.warnings.append(f"The optimizer is not carried, so {then}: {error.cause}. {error.remedy}")
+        if scales := {how.scale for how in self._mapping.origins.values()} - {1}:
             self.warnings.append(
                 f"The new class needs some weights multiplied by up to {max(max(s, 1 / s) for s in scales):.3g}, or "
                 "divided, so the same learning rate will move those at another pace. Watch the first steps."
@@ -114,7 +114,7 @@ class SavedRun:
 
     def _read_optimizer(self) -> SavedOptimizer:
         if self._optimizer_file:
-            return SavedOptimizer.read(self._folder / self._optimizer_file, self._lineage)
+            return SavedOptimizer.read(self._folder / self._optimizer_file, self._mapping)
         if self._files(_DEEPSPEED):
             stopped = f" This one stopped at step {self._step:,}." if self._step else ""
             raise CannotCarry("its moments and fp32 weights are in DeepSpeed's partitions", _AFRESH + stopped)

@@ -17,7 +17,7 @@ from ..engine.model import Model
 from ..families.architecture import Architecture
 from ..files import write_json
 from ..results.record import SavedBy
-from .lineage import wrapper_prefix
+from .param_mapping import wrapper_prefix
 from .storage import write_pickle, write_sharded
 
 _SINGLE, _SINGLE_AS_SHARD, _PICKLED = "model.safetensors", "model-00001-of-00001.safetensors", "pytorch_model.bin"

@@ -32,11 +32,11 @@ class Corpus:
     held_out: list[Window] = field(default_factory=list)
     rows: int | None = None
     warnings: list[str] = field(default_factory=list)
-    marks: tuple[int, ...] = ()  # the ids of special tokens
-    pictures: list[Window] = field(default_factory=list)  # for healing, whose other windows are all of one length
+    special_ids: tuple[int, ...] = ()  # the ids of special tokens
+    images: list[Window] = field(default_factory=list)  # for healing, whose other windows are all of one length
 
     def used(self) -> TextUsed:
-        tokens, hashed = count_tokens(self.windows), digest(self.windows + self.held_out + self.pictures)
+        tokens, hashed = count_tokens(self.windows), digest(self.windows + self.held_out + self.images)
         return TextUsed(tokens=tokens, windows=len(self.windows), rows=self.rows, digest=hashed)
 
 
@@ -62,7 +62,7 @@ class Selector:
         if (used := count_tokens(corpus.windows)) < max(fewest, min(wanted, TOKENS_PER_UNIT * self._hidden) - 1):
             advice = f"{TOKENS_PER_UNIT * self._hidden:,} suit a model this wide"
             corpus.warnings.append(f"The fit has only {used:,} tokens, which may cost fidelity; {advice}.")
-        return replace(corpus, marks=self.packer.special_ids)
+        return replace(corpus, special_ids=self.packer.special_ids)
 
     def for_healing(self, tokens: int, length: int, seed: int) -> Corpus:
         """Whole windows only, so that they stack into batches. The held-out text is a default conversion's."""

@@ -1,4 +1,4 @@
-"""Tokenise rows and pack them into windows. Nothing is ever padded."""
+"""Tokenize rows and pack them into windows. Nothing is ever padded."""
 
 import hashlib
 import itertools
@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .reading import Row
 
-_PIECE_CHARACTERS = 2**16  # a huge row is tokenised only as far as it is needed
+_PIECE_CHARACTERS = 2**16  # a huge row is tokenized only as far as it is needed
 # Some templates print today's date, and a run must give the same bytes on any day.
 _DATE = "|replace('%Y', '2025')|replace('%m', '01')|replace('%d', '15')|replace('%b', 'Jan')|replace('%B', 'January')"
 _FIXED_DATE = "{% macro strftime_now(form) %}{{ form" + _DATE + " }}{% endmacro %}"
@@ -30,8 +30,8 @@ class Window:
     ids: Tensor  # [tokens]
     kind: str
     answers: tuple[int, ...] = ()  # in a recall probe, the positions of the tokens to be recalled
-    pictures: Mapping[str, Tensor] = field(default_factory=dict)  # the model's arguments for them, such as pixel_values
-    text_start: int = 0  # the first position after the pictures
+    images: Mapping[str, Tensor] = field(default_factory=dict)  # the model's arguments for them, such as pixel_values
+    text_start: int = 0  # the first position after the images
 
     @property
     def origin(self) -> str:
@@ -45,10 +45,12 @@ class Packer:
         # A window starts as the tokenizer starts a text: with one BOS, or none.
         self.start: list[int] = [i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]
         self._blank_line = self.encode("\n\n")
-        self._marks = {str(token): i for i, token in tokenizer.added_tokens_decoder.items() if i < vocab_size}
+        self._special_tokens = {str(token): i for i, token in tokenizer.added_tokens_decoder.items() if i < vocab_size}
         self.special_ids = tuple(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
-        bos = [i for token, i in self._marks.items() if token == tokenizer.bos_token]
-        ends = dict.fromkeys(self._marks[end] for end in (tokenizer.eos_token, *_DOCUMENT_ENDS) if end in self._marks)
+        bos = [i for token, i in self._special_tokens.items() if token == tokenizer.bos_token]
+        ends = dict.fromkeys(
+            self._special_tokens[end] for end in (tokenizer.eos_token, *_DOCUMENT_ENDS) if end in self._special_tokens
+        )
         self._separators = [[end, *more] for end in ends for more in ([], bos * (bos != [end]))] or [[]]
 
     def encode(self, text: str) -> list[int]:
@@ -93,7 +95,7 @@ class Packer:
 
     def with_markers(self, row: Row) -> Row:
         """A base model has no template, but often has the chat markers that its fine-tunes will use."""
-        form = next((form for marker, form in _CHAT_FORMS.items() if marker in self._marks), None)
+        form = next((form for marker, form in _CHAT_FORMS.items() if marker in self._special_tokens), None)
         if isinstance(row, str) or self.tokenizer.chat_template or form is None:
             return row
         return "".join(form.format(**message) for message in row)
@@ -116,6 +118,6 @@ def count_tokens(windows: Iterable[Window]) -> int:
 
 def digest(windows: Sequence[Window]) -> str:
     hashed = hashlib.sha256()
-    for tensor in (tensor for window in windows for tensor in (window.ids, *window.pictures.values())):
+    for tensor in (tensor for window in windows for tensor in (window.ids, *window.images.values())):
         hashed.update(tensor.contiguous().numpy().data)
     return hashed.hexdigest()[:16]

@@ -16,7 +16,7 @@ def with_warnings(report: Report, said: list[str], rescue: str) -> Report:
     if report.ceiling > HIGH_CEILING:
         high = sum(layer.ceiling > HIGH_CEILING for layer in report.layers)
         cause = f"In {high} of {len(report.layers)} layers the logit ceiling is too high to protect a run"
-        advice = f"{cause}: up to {short(report.ceiling)}. To cool the heads that have run away"
+        advice = f"{cause}: up to {short(report.ceiling)}. To cool the heads whose logits have exploded"
         warn(f"{advice}: {rescue}")
         late.append(f"{advice}, convert with --max-logit auto.")  # the command would put the user's paths in the card
     return report.model_copy(update={"warnings": said + late})

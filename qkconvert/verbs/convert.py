@@ -15,13 +15,14 @@ from ..devices import choose_device, plain_torch
 from ..engine.conversion import Conversion
 from ..engine.model import Model
 from ..errors import InputError
-from ..families.family import Fields
+from ..families.family import RawConfig
 from ..families.runtimes import silent_problems
 from ..families.translation import converted_fields
-from ..healing.course import Course
 from ..healing.healer import Healer
 from ..healing.launch import accelerator_on
+from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
+from ..images.selection import selector_for
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
 from ..output.destination import check_out
 from ..output.job import Job
@@ -29,8 +30,7 @@ from ..output.preflight import conversion_scratch, layer_memory, make_plan
 from ..output.staging import Stage, staged
 from ..output.tokenizer import copy_tokenizer
 from ..output.warnings import source_warnings
-from ..output.writer import fetch_companions, write_the_rest, write_weights
-from ..pictures.selection import selector_for
+from ..output.writer import fetch_auxiliary_files, write_the_rest, write_weights
 from ..progress import say, warn
 from ..results.plan import Plan
 from ..results.record import Report, write_record
@@ -82,9 +82,9 @@ def convert(
         checkpoint = open_checkpoint(source, "source" if max_logit is None else "either", **opening)
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
-        course = Course.plan(checkpoint, healing, recipe, options.data) if healing else None
+        healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options.data) if healing else None
         rescue = rescue_command(str(source), str(out), options.model_dump(exclude_defaults=True) | opening)
-        work = _Work(checkpoint, options, corpus, device, course, rescue, str(out))
+        work = _Work(checkpoint, options, corpus, device, healing_plan, rescue, str(out))
 
         plan = work.plan(path, dry_run)
         for warning in plan.warnings:
@@ -96,9 +96,13 @@ def convert(
 
         say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
         checkpoint.fetch()
-        fetch_companions(checkpoint)
-        with staged(path, work.job(course), overwrite) as stage:
-            report = work.write_healed(stage, course, plan.warnings) if course else work.write(stage, plan.warnings)
+        fetch_auxiliary_files(checkpoint)
+        with staged(path, work.job(healing_plan), overwrite) as stage:
+            report = (
+                work.write_healed(stage, healing_plan, plan.warnings)
+                if healing_plan
+                else work.write(stage, plan.warnings)
+            )
             work.run.write_weights(stage.files)
             return report
 
@@ -109,7 +113,7 @@ class _Work:
     options: FitOptions
     corpus: Corpus
     device: torch.device
-    course: Course | None
+    healing_plan: HealingPlan | None
     rescue: str
     out: str  # as it was given
 
@@ -117,7 +121,7 @@ class _Work:
     def run(self) -> SavedRun:
         return SavedRun(self.source, resolve(self.fields()), self.out)
 
-    def fields(self) -> Fields:
+    def fields(self) -> RawConfig:
         source, options = self.source, self.options
         with without_target(source.name):
             return converted_fields(source.architecture, source.raw_config, options.style, options.bias)
@@ -128,21 +132,22 @@ class _Work:
         fields, warnings = self.fields(), unseen + source_warnings(source) + self.run.warnings + corpus.warnings
         memory, scratch = layer_memory(source, corpus, self.device), conversion_scratch(source, corpus)
         memory, scratch = max(memory, self.run.memory_bytes), scratch + self.run.disk_bytes
-        if self.course:
-            memory = max(memory, self.course.memory_bytes(source, self.device))
-            scratch += source.weights.nbytes + self.run.disk_bytes + self.course.scratch_bytes(source)
+        if self.healing_plan:
+            memory = max(memory, self.healing_plan.memory_bytes(source, self.device))
+            scratch += source.weights.nbytes + self.run.disk_bytes + self.healing_plan.scratch_bytes(source)
         return make_plan(
             source, fields, corpus, out, self.device, memory_bytes=memory, scratch_bytes=scratch, warnings=warnings
         )
 
-    def job(self, course: Course | None) -> Job:
+    def job(self, healing_plan: HealingPlan | None) -> Job:
         source, options = self.source, self.options.model_dump(exclude_defaults=True, exclude={"max_kl"})
-        weights = [fingerprint(source.tensors)] if course else [source.file_stamps(), source.describe().digest]
+        weights = [fingerprint(source.tensors)] if healing_plan else [source.file_stamps(), source.describe().digest]
         return Job(
-            heals=course is not None,
+            heals=healing_plan is not None,
             models={"source": weights, "source's config": source.raw_config},
-            asked={"options": options} | (course.asked if course else {}),
-            resolved={"options": options, "text": self.corpus.used().digest} | (course.resolved if course else {}),
+            asked={"options": options} | (healing_plan.asked if healing_plan else {}),
+            resolved={"options": options, "text": self.corpus.used().digest}
+            | (healing_plan.resolved if healing_plan else {}),
         )
 
     def write(self, stage: Stage, warnings: list[str]) -> Report:
@@ -161,13 +166,13 @@ class _Work:
         write_the_rest(stage.files, source, fields | converted.config_notes(), report)
         return report
 
-    def write_healed(self, stage: Stage, course: Course, warnings: list[str]) -> Report:
+    def write_healed(self, stage: Stage, healing_plan: HealingPlan, warnings: list[str]) -> Report:
         unhealed = stage.state / "unhealed"
         if not unhealed.exists():
-            with staged(unhealed, self.job(course=None), overwrite=False) as inner:
+            with staged(unhealed, self.job(healing_plan=None), overwrite=False) as inner:
                 self.write(inner, warnings)
         student = open_checkpoint(unhealed, "converted", trust_remote_code=self.source.trust_remote_code)
-        healer = Healer(student, self.source, course, stage)
+        healer = Healer(student, self.source, healing_plan, stage)
         with accelerator_on(self.device, (), unhealed) as accelerator:
             history = healer.train(accelerator)
         report = healer.write(history, self.options, self.device, base=None)

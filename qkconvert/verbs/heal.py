@@ -13,9 +13,9 @@ from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors
 from ..errors import InputError
-from ..healing.course import Course
 from ..healing.healer import Healer
 from ..healing.launch import accelerator_on, tracking
+from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
 from ..options import TextOptions
 from ..output.destination import check_out
@@ -57,9 +57,9 @@ def heal(
         student = open_checkpoint(model, "converted", trust_remote_code=trust_remote_code)
         source = _open_teacher(student, teacher)
         path = check_out(out, *student.folders, *source.folders, options.data, overwrite=overwrite)
-        course = Course.plan(source, settings, recipe, options.data, tokens)
+        healing_plan = HealingPlan.plan(source, settings, recipe, options.data, tokens)
         with accelerator_on(device, log_with, path) as accelerator:
-            plan, is_main = _plan(student, course, path, accelerator), accelerator.is_main_process
+            plan, is_main = _plan(student, healing_plan, path, accelerator), accelerator.is_main_process
             for warning in plan.warnings if is_main else ():
                 warn(warning)
             if dry_run:
@@ -67,20 +67,22 @@ def heal(
 
             _check_teacher(student, source)
             models = {"model": fingerprint(student.tensors), "teacher": fingerprint(source.tensors)}
-            job = Job(heals=True, models=models, asked=course.asked, resolved=course.resolved)
+            job = Job(heals=True, models=models, asked=healing_plan.asked, resolved=healing_plan.resolved)
             with staged(path, job, overwrite) if is_main else nullcontext(Stage.beside(path, job)) as stage:
                 accelerator.wait_for_everyone()
-                healer = Healer(student, source, course, stage)
-                with tracking(accelerator, course.recipe):
+                healer = Healer(student, source, healing_plan, stage)
+                with tracking(accelerator, healing_plan.recipe):
                     history = healer.train(accelerator)
                 return healer.write(history, options, accelerator.device, base=student.name) if is_main else None
 
 
-def _plan(student: Checkpoint, course: Course, out: Path, accelerator: Accelerator) -> Plan:
+def _plan(student: Checkpoint, healing_plan: HealingPlan, out: Path, accelerator: Accelerator) -> Plan:
     device, processes = accelerator.device, accelerator.num_processes
-    memory = course.memory_bytes(student, device) // (processes if accelerator.is_fsdp2 else 1)
-    sizes = {"memory_bytes": memory, "scratch_bytes": course.scratch_bytes(student, processes)}
-    return make_plan(student, student.raw_config, course.corpus, out, device, warnings=course.corpus.warnings, **sizes)
+    memory = healing_plan.memory_bytes(student, device) // (processes if accelerator.is_fsdp2 else 1)
+    sizes = {"memory_bytes": memory, "scratch_bytes": healing_plan.scratch_bytes(student, processes)}
+    return make_plan(
+        student, student.raw_config, healing_plan.corpus, out, device, warnings=healing_plan.corpus.warnings, **sizes
+    )
 
 
 def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:

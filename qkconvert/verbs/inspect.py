@@ -10,15 +10,15 @@ import torch
 
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..devices import choose_device, plain_torch
+from ..engine.cap_sweep import lowest_free_cap, sweep_caps
 from ..engine.measuring import measure_layers
 from ..engine.model import Model
-from ..engine.survey import lowest_free_cap, survey_caps
 from ..errors import InputError, machine_failures
 from ..files import read_json, replacing, scratch_folder
+from ..images.selection import selector_for
 from ..options import FitOptions
 from ..output.destination import check_page
 from ..output.page import MARKER, render_page
-from ..pictures.selection import selector_for
 from ..results.inspection import Inspection, LayerInspection, Moment
 from ..text.windows import count_tokens
 
@@ -52,7 +52,7 @@ def inspect(
         with scratch_folder() as scratch:
             measured = [measure_layers(_model(checkpoint, device), windows, scratch) for checkpoint in run]
             can_cool = architecture.family.target or architecture.is_target
-            caps = survey_caps(_model(latest, device), selector.for_caps(), options, scratch) if can_cool else []
+            caps = sweep_caps(_model(latest, device), selector.for_caps(), options, scratch) if can_cool else []
     inspection = Inspection(
         model=latest.name,
         tokens=count_tokens(windows),

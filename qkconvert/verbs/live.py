@@ -15,7 +15,7 @@ from ..checkpoint.config import without_target
 from ..checkpoint.location import Location, locate
 from ..errors import InputError
 from ..families.architecture import Architecture
-from ..families.refusals import UNQUANTISED, refuse_unconvertible, text_type
+from ..families.refusals import UNQUANTIZED, refuse_unconvertible, text_type
 from ..families.table import TARGETS
 
 _PATCH_FIRST = "Patch the plain model first, and wrap it afterwards."
@@ -29,14 +29,14 @@ def check_patchable(model: Any, may_have_norms: bool) -> Architecture:
     if not isinstance(model, PreTrainedModel):
         raise InputError(f"patch needs a transformers model, not {type(model).__name__}.", _PATCH_FIRST)
     if getattr(model, "is_quantized", False) or getattr(model.config, "quantization_config", None):
-        raise InputError("The model is quantised.", UNQUANTISED)
+        raise InputError("The model is quantized.", UNQUANTIZED)
     if not (may_have_norms and text_type(model.config.to_dict(), "The model") in TARGETS):
         refuse_unconvertible(model.config.to_dict(), "The model")
     if any(p.is_meta for p in model.parameters()) or any(_is_offloaded(module) for module in model.modules()):
         remedy = "Load it without offloading, or use qkconvert.convert, which holds one layer at a time."
         raise InputError("Some of the model's weights are offloaded or not loaded.", remedy)
     if any(type(p) is not nn.Parameter or not p.is_floating_point() or not p.numel() for p in model.parameters()):
-        raise InputError("The model's weights are sharded or quantised.", _PATCH_FIRST)
+        raise InputError("The model's weights are sharded or quantized.", _PATCH_FIRST)
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     with without_target("The model"):

@@ -15,8 +15,8 @@ from ..engine.model import Model
 from ..errors import InputError
 from ..families.translation import converted_fields
 from ..files import scratch_folder
+from ..images.selection import select
 from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
-from ..pictures.selection import select
 from ..progress import warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer

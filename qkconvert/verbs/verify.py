@@ -14,8 +14,8 @@ from ..engine.model import Layer, Model
 from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
 from ..files import scratch_folder
+from ..images.selection import selector_for
 from ..options import TextOptions
-from ..pictures.selection import selector_for
 from ..results.verification import Verification, WorstToken
 from ..text.selection import WINDOW
 from ..text.windows import Window
@@ -77,7 +77,7 @@ def verify(
 def _bf16_noise(source: Checkpoint, windows: list[Window], scratch: Path, device: torch.device) -> float:
     walk = Walk("Measuring bf16 noise", Model(source.architecture, source.tensors, device), scratch)
     windows = [Window(window.ids[:WINDOW], window.kind) for window in windows]
-    exact, rounded = (walk.stream(name, windows) for name in ("fp32", "bf16"))
+    exact, rounded = (walk.add_activations(name, windows) for name in ("fp32", "bf16"))
 
     def visit(layer: Layer) -> None:
         exact.advance(layer)

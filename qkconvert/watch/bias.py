@@ -12,7 +12,7 @@ from .stored import stored_names
 
 
 class HeldBiases:
-    """They stay trainable and in their groups, so that DDP is content and the optimiser's state loads without us."""
+    """They stay trainable and in their groups, so that DDP is content and the optimizer's state loads without us."""
 
     def __init__(self, model: nn.Module) -> None:
         self._biases = _placeholders(model)

@@ -16,12 +16,12 @@ from .parts import is_first_process, unwrapped
 from .replay import Call, Peak, layer_peaks
 from .trainer import NextCall, Training, calling_training, log
 
-RUNAWAY = 100  # of the centred peak
+EXPLODED_LOGIT = 100  # of the centred peak
 MAX_LOGIT = "attention/max_logit"
 
 
 class LogitWatch(TrainerCallback, ExportableState):
-    """Log each layer's peak attention logit every so many optimiser steps, and warn once if they run away.
+    """Log each layer's peak attention logit every so many optimizer steps, and warn once if they explode.
 
     On a converted model, it also catches what a script written for the source gets wrong.
 
@@ -38,7 +38,7 @@ class LogitWatch(TrainerCallback, ExportableState):
 
     def __init__(self, every: int = 50) -> None:
         if type(every) is not int or every < 1:
-            raise InputError(f"every is {every!r}.", "Pass a whole number of optimiser steps, 1 or more.")
+            raise InputError(f"every is {every!r}.", "Pass a whole number of optimizer steps, 1 or more.")
         self.every = every
         self._model: nn.Module | None = None
         self._held: HeldBiases | None = None
@@ -56,7 +56,7 @@ class LogitWatch(TrainerCallback, ExportableState):
         return self
 
     def step(self, step: int, batch: Mapping[str, Any] | Tensor) -> dict[str, float]:
-        """Call it on every process after each optimiser step, with the model's inputs. Most steps give no figures."""
+        """Call it on every process after each optimizer step, with the model's inputs. Most steps give no figures."""
         if self._model is None:
             raise InputError("LogitWatch has no model yet.", "Call start(model, optimizer) before the loop.")
         call = Call(self._model, (batch,), {}) if isinstance(batch, Tensor) else Call(self._model, (), batch)
@@ -81,10 +81,10 @@ class LogitWatch(TrainerCallback, ExportableState):
 
     def _judge(self, step: int, peaks: dict[int, Peak]) -> None:
         layer = max(peaks, key=lambda layer: peaks[layer].centred)
-        if peaks[layer].centred > RUNAWAY:
+        if peaks[layer].centred > EXPLODED_LOGIT:
             self._warn_once(
                 "runaway",
-                f"Attention logits have run away: at step {step}, layer {layer} reaches {peaks[layer].raw:,.0f}. "
+                f"Attention logits have exploded: at step {step}, layer {layer} reaches {peaks[layer].raw:,.0f}. "
                 "To carry on with them capped, rescue your last checkpoint: "
                 "qkconvert CHECKPOINT --out DIR --max-logit auto",
             )
@@ -103,7 +103,7 @@ class LogitWatch(TrainerCallback, ExportableState):
     # The Trainer's events.
 
     def state(self) -> dict[str, Any]:
-        """The Trainer first asks for this before FSDP or the optimiser can fail with a less helpful message."""
+        """The Trainer first asks for this before FSDP or the optimizer can fail with a less helpful message."""
         training = calling_training()
         if training and training.trainer is not self._trainer:
             _check(training)

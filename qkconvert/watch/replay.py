@@ -46,7 +46,7 @@ def layer_peaks(call: Call) -> dict[int, Peak]:
 
 
 def _without_replication(model: nn.Module) -> nn.Module:
-    """A pass through DDP would change when it next synchronises."""
+    """A pass through DDP would change when it next synchronizes."""
     replicating = nn.DataParallel, nn.parallel.DistributedDataParallel
     return next((module.module for module in model.modules() if isinstance(module, replicating)), model)
 
@@ -87,10 +87,10 @@ def _aside_from_training(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _listening(trunk: nn.Module) -> Iterator[dict[int, Tensor]]:
+def _listening(decoder: nn.Module) -> Iterator[dict[int, Tensor]]:
     """Layers look their attention function up on each pass, after any norm and RoPE. So the model needs no hooks."""
     found: dict[int, Tensor] = {}
-    watched, look_up = set(trunk.modules()), AttentionInterface.get_interface
+    watched, look_up = set(decoder.modules()), AttentionInterface.get_interface
 
     def listen(attend: Callable, attention: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
         if attention in watched and k.shape[2] >= q.shape[2]:

@@ -1,4 +1,4 @@
-"""Stream a dataset from the Hugging Face Hub, or from the folder that `save_to_disk` wrote."""
+"""Activations a dataset from the Hugging Face Hub, or from the folder that `save_to_disk` wrote."""
 
 import re
 from collections.abc import Callable, Iterator

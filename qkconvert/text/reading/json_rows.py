@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import ijson
 
 from ...errors import InputError
-from .rows import CHAT, KNOWN, Record, is_blank, is_message, names_a_row, normalise
+from .rows import CHAT, KNOWN, Record, is_blank, is_message, names_a_row, normalize
 
 _LOOKAHEAD_BYTES = 2**20
 _ROWS = object()  # stands for an array that holds rows whatever lies beside it
@@ -78,13 +78,13 @@ def _object_records(parser: _Parser) -> Iterator[Record]:
 
 
 def _is_row(fields: dict[str, Any]) -> bool:
-    return _ROWS not in fields.values() and names_a_row(KNOWN.intersection(map(normalise, fields)))
+    return _ROWS not in fields.values() and names_a_row(KNOWN.intersection(map(normalize, fields)))
 
 
 def _wrapped_records(parser: _Parser, fields: dict[str, Any]) -> Iterator[Record]:
     """The elements of the object's arrays that may be rows. Its other values go into `fields`."""
     for _, key in iter(parser.events.__next__, ("end_map", None)):
-        name, event = normalise(key), next(parser.events)
+        name, event = normalize(key), next(parser.events)
         if event[0] == "start_map" and name in _ROW_KEYS:
             fields[key] = {}
             yield from _wrapped_records(parser, fields[key])

@@ -46,14 +46,14 @@ def to_rows(records: Iterable[Record]) -> Iterator[Row]:
 
 
 @functools.lru_cache(4096)
-def normalise(name: str) -> str:
+def normalize(name: str) -> str:
     """' System Prompt ' and 'systemPrompt' are both 'system_prompt'."""
     return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name))).lower()
 
 
 def names_a_row(names: Iterable[str]) -> bool:
     """Whether these columns are enough for a row. A prompt beside unknown columns is not: one may be its answer."""
-    found = set(map(normalise, names))
+    found = set(map(normalize, names))
     complete = found & {*_ANSWER, *_REWARD} or found <= KNOWN | _LABELS
     return bool(found & {*CHAT, *_TEXT, "chosen"} or (found & {*_PROMPT} and complete))
 
@@ -62,7 +62,7 @@ def columns_to_read(names: Iterable[str], where: str) -> list[str]:
     if not names_a_row(names):
         cause = f"{where}: no column is known to hold the text; found {str(list(names))[1:-1][:300]}."
         raise InputError(cause, "Name it 'text' or 'messages', or name a pair 'prompt' and 'completion'.")
-    return [name for name in names if normalise(name) in KNOWN]
+    return [name for name in names if normalize(name) in KNOWN]
 
 
 def is_blank(value: object) -> bool:
@@ -74,7 +74,7 @@ def is_message(value: object) -> bool:
 
 
 def _has(value: object, names: list[str]) -> bool:
-    return isinstance(value, dict) and any(normalise(str(key)) in names for key in value)
+    return isinstance(value, dict) and any(normalize(str(key)) in names for key in value)
 
 
 def _to_row(value: object) -> Row:
@@ -101,7 +101,7 @@ def _to_row(value: object) -> Row:
 
 def _take(record: dict[str, Any], names: list[str]) -> Any:
     """Remove and return the value under the first of these names that is filled, or ''."""
-    keys = sorted((names.index(name), key) for key in record if (name := normalise(str(key))) in names)
+    keys = sorted((names.index(name), key) for key in record if (name := normalize(str(key))) in names)
     filled = [(rank, key) for rank, key in keys if not is_blank(record[key])]
     values = [record.pop(key) for rank, key in filled if rank == filled[0][0]] or [""]
     if values[0] != values[-1]:
@@ -133,7 +133,7 @@ def _messages(chat: Any) -> list[dict[str, str]]:
 
 def _message(turn: dict[str, Any]) -> dict[str, str]:
     given, content, calls, thought = (_take(turn, names) for names in (_ROLE, _CONTENT, _CALLS, _REASONING))
-    if not (role := next((role for role, names in _ROLES.items() if normalise(str(given)) in names), None)):
+    if not (role := next((role for role, names in _ROLES.items() if normalize(str(given)) in names), None)):
         raise InputError(f"the role {reprlib.repr(given)} is unknown.", "Use system, user, assistant or tool.")
     as_json = isinstance(content, dict) if content else isinstance(calls, dict | list)  # calls stand in for content
     text = _text(json.dumps(content or calls, ensure_ascii=False, default=str) if as_json else content or calls)

@@ -8,7 +8,7 @@ from itertools import chain, islice, tee
 from typing import TextIO
 
 from ...errors import InputError
-from .rows import KNOWN, Record, columns_to_read, names_a_row, normalise
+from .rows import KNOWN, Record, columns_to_read, names_a_row, normalize
 
 _NULLS = {"NULL", "null", "\\N", "NA", "NaN", "#N/A"}  # how databases, R and spreadsheets write an empty cell
 _STRAY_QUOTE = re.compile(r'(?m)(?:^|\t)"(?!(?:[^"\t\n]|""|\n\t+)*+" *(?:\t|$))')  # indented code is in its cell
@@ -20,7 +20,7 @@ def table_records(text: TextIO, name: str) -> Iterator[Record]:
     if not (head := text.readlines(2**20)):
         return
     start, names, separator = _find_header(head[:200])
-    known = list(map(normalise, columns_to_read(names, f"{name}, line {start}")))
+    known = list(map(normalize, columns_to_read(names, f"{name}, line {start}")))
     if twice := [column for column in known if known.count(column) > 1]:
         raise InputError(f"{name}, line {start}: two columns are called '{twice[0]}'.", "Rename or remove one.")
     padded = f"{separator} " in head[start - 1]
@@ -31,7 +31,7 @@ def table_records(text: TextIO, name: str) -> Iterator[Record]:
         bare = [cell.strip().strip("\ufeff\x1a") for cell in cells]
         if not any(bare) or bare == ["```"] or bare[: len(names)] == names:  # joined files repeat their header
             continue
-        if any(bare[len(names) :]) or KNOWN.intersection(map(normalise, names[len(cells) :])):
+        if any(bare[len(names) :]) or KNOWN.intersection(map(normalize, names[len(cells) :])):
             cause = f"{where}: the header names {len(names)} column(s), but this row has {len(cells)} cell(s)."
             raise InputError(cause, _QUOTE_IT + " Remove any line that is not a row.")
         values = ("" if cell in _NULLS else cell for cell in (bare if padded else cells))

@@ -19,19 +19,19 @@ from .teacher import Teacher
 TOKENS_PER_PASS = 2**18  # bounds the scratch space, and the work that a kill can lose
 
 
-class Lessons:
+class TeacherCache:
     """Numbered windows, each with the source's final hidden states. All processes share the folder."""
 
     def __init__(self, folder: Path, accelerator: Accelerator) -> None:
         self._folder, self._accelerator = folder, accelerator
 
     def read(self, name: str, numbers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        lessons = [load_file(self._path(name, number), backend="pread") for number in numbers]
-        ids, hidden = (torch.stack([x[key] for x in lessons]).to(self._accelerator.device) for key in ("ids", "hidden"))
+        cached = [load_file(self._path(name, number), backend="pread") for number in numbers]
+        ids, hidden = (torch.stack([x[key] for x in cached]).to(self._accelerator.device) for key in ("ids", "hidden"))
         return ids, hidden
 
     def generate(
-        self, trunk: nn.Module, head: Head, prompts: list[Window], start: list[int], seed: int
+        self, decoder: nn.Module, head: Head, prompts: list[Window], start: list[int], seed: int
     ) -> list[Window]:
         """Replace the windows by the student's own continuations of them."""
         if not prompts:
@@ -46,7 +46,7 @@ class Lessons:
             for first in rounds:
                 turn = first + self._accelerator.process_index
                 number = missing[turn % len(missing)]  # a process with nothing to do must still take part
-                ids = rewrite(trunk, head, batches[number], start, seed + number)
+                ids = rewrite(decoder, head, batches[number], start, seed + number)
                 if turn < len(missing):
                     with replacing(paths[number]) as scratch:
                         save_file({"ids": ids}, scratch)
@@ -56,7 +56,7 @@ class Lessons:
 
     @torch.no_grad()
     def prepare(self, teacher: Teacher, sets: dict[str, dict[int, Window]]) -> None:
-        """Each process runs the teacher on its share of the windows that have no lesson yet."""
+        """Each process runs the teacher on its share of the windows that are not cached yet."""
         everything = [(self._path(name, i), window) for name, windows in sets.items() for i, window in windows.items()]
         share = everything[self._accelerator.process_index :: self._accelerator.num_processes]
         missing = [(path, window) for path, window in share if not path.exists()]
@@ -65,9 +65,11 @@ class Lessons:
         scratch = self._folder / f"teacher-{self._accelerator.process_index}"
         for work in passes:
             scratch.mkdir(exist_ok=True)
-            answers = teacher.answers([window for _, window in work], scratch, self._accelerator.is_main_process)
-            for (path, window), hidden in zip(work, answers, strict=True):
-                with replacing(path) as file:  # normalised states are small, so fp16's finer steps are safe
+            hidden_states = teacher.hidden_states(
+                [window for _, window in work], scratch, self._accelerator.is_main_process
+            )
+            for (path, window), hidden in zip(work, hidden_states, strict=True):
+                with replacing(path) as file:  # normalized states are small, so fp16's finer steps are safe
                     save_file({"ids": window.ids.contiguous(), "hidden": hidden.half().cpu()}, file)
             shutil.rmtree(scratch)
         self._accelerator.wait_for_everyone()

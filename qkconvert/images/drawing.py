@@ -1,4 +1,4 @@
-"""Seeded pictures of several kinds, each with a question and its answer."""
+"""Seeded images of several kinds, each with a question and its answer."""
 
 import itertools
 import random
@@ -15,13 +15,13 @@ _COLOURS = ("red", "blue", "green", "orange", "purple", "black", "yellow", "brow
 _SIDES = {"triangle": 3, "square": 4, "pentagon": 5, "hexagon": 6, "circle": 64}
 
 
-class Picture(NamedTuple):
+class CaptionedImage(NamedTuple):
     image: Image.Image
     question: str = "Describe this picture."
     answer: str = ""
 
 
-def drawn_pictures(seed: str, passages: Sequence[str]) -> Iterator[Picture]:
+def drawn_images(seed: str, passages: Sequence[str]) -> Iterator[CaptionedImage]:
     """For ever. `passages` is text to write in them."""
     rng = random.Random(seed)
     kinds = (_scene, _page, _chart, _texture, _shapes, _noise, _scene, _page, _scene)
@@ -29,7 +29,7 @@ def drawn_pictures(seed: str, passages: Sequence[str]) -> Iterator[Picture]:
         yield kind(rng, size, rng.choice(passages))
 
 
-def _scene(rng: random.Random, size: Size, passage: str) -> Picture:
+def _scene(rng: random.Random, size: Size, passage: str) -> CaptionedImage:
     """Shaded objects of every size that hide one another, which is much how a photograph's pixels are spread."""
     image, palette = Image.new("RGB", size), _clouds(rng, size, roughness=0.3, colour=rng.uniform(0.1, 0.9))
     image.paste(palette)
@@ -41,10 +41,10 @@ def _scene(rng: random.Random, size: Size, passage: str) -> Picture:
         draw.polygon(corners, fill) if rng.random() < 0.5 else draw.circle((x, y), radius, fill)
     image = image.filter(ImageFilter.GaussianBlur(rng.choice([0.5, 1, 3])))
     image = Image.blend(image, _clouds(rng, size, roughness=0.8, colour=0.2), rng.uniform(0.15, 0.5))
-    return Picture(image if rng.random() < 0.8 else image.convert("L").convert("RGB"))
+    return CaptionedImage(image if rng.random() < 0.8 else image.convert("L").convert("RGB"))
 
 
-def _page(rng: random.Random, size: Size, passage: str) -> Picture:
+def _page(rng: random.Random, size: Size, passage: str) -> CaptionedImage:
     height, (paper, ink) = rng.choice([12, 16, 22, 32]), rng.choice([("white", "black")] * 3 + [("#223", "ivory")])
     lines = textwrap.wrap(passage, int(1.8 * size[0] / height))[: int(size[1] / height / 1.3)]
     image = Image.new("RGB", size, paper)
@@ -52,10 +52,10 @@ def _page(rng: random.Random, size: Size, passage: str) -> Picture:
     if rng.random() < 0.5:  # as if photographed
         image = image.rotate(rng.uniform(-4, 4), Image.Resampling.BICUBIC, fillcolor=paper)
         image = Image.blend(image, _clouds(rng, size, roughness=0.5, colour=0.1), 0.35)
-    return Picture(image, "What does this say?", " ".join(lines)[:200])
+    return CaptionedImage(image, "What does this say?", " ".join(lines)[:200])
 
 
-def _chart(rng: random.Random, size: Size, passage: str) -> Picture:
+def _chart(rng: random.Random, size: Size, passage: str) -> CaptionedImage:
     labels = [word[:7] for word in passage.split()[: rng.randint(3, 6)]] or ["all"]
     values, image = [rng.randint(5, 99) for _ in labels], Image.new("RGB", size, "white")
     draw, font, floor, step = (
@@ -75,31 +75,31 @@ def _chart(rng: random.Random, size: Size, passage: str) -> Picture:
         draw.text((x, y - 6), str(value), "black", font, "mb")
         draw.text((x, floor + 6), label, "black", font, "mt")
     readings = ", ".join(f"{label} is {value}" for label, value in zip(labels, values, strict=True))
-    return Picture(image, "What does the chart show?", f"It is a {kind} chart: {readings}.")
+    return CaptionedImage(image, "What does the chart show?", f"It is a {kind} chart: {readings}.")
 
 
-def _shapes(rng: random.Random, size: Size, passage: str) -> Picture:
+def _shapes(rng: random.Random, size: Size, passage: str) -> CaptionedImage:
     ground, *colours = rng.sample(("white", *_COLOURS), rng.randint(2, 6))
     image, names = Image.new("RGB", size, ground), rng.choices(list(_SIDES), k=len(colours))
     for colour, name in zip(colours, names, strict=True):
         circle = (*_point(rng, size), rng.randint(30, 110))
         ImageDraw.Draw(image).regular_polygon(circle, _SIDES[name], rng.randrange(90), colour)
     listed = " and ".join(f"a {colour} {name}" for colour, name in zip(colours, names, strict=True))
-    return Picture(image, "Which shapes are there?", f"There is {listed}, on a {ground} background.")
+    return CaptionedImage(image, "Which shapes are there?", f"There is {listed}, on a {ground} background.")
 
 
-def _texture(rng: random.Random, size: Size, passage: str) -> Picture:
+def _texture(rng: random.Random, size: Size, passage: str) -> CaptionedImage:
     """Stripes and checks, bent as wood or cloth is."""
     y, x = np.mgrid[: size[1], : size[0]]
     bend = np.asarray(_clouds(rng, size, roughness=0.4, colour=0))[..., 0] * rng.choice([0.0, 0.05, 0.15])
     waves = sum(np.sin(x * rng.gauss(0, 0.15) + y * rng.gauss(0, 0.15) + bend) for _ in range(rng.randint(1, 3)))
     mask = Image.fromarray((128 + 127 * np.tanh(waves * rng.uniform(0.5, 4))).astype(np.uint8))
     front, back = (_clouds(rng, size, roughness=0.7, colour=0.6) for _ in range(2))
-    return Picture(Image.composite(front, back, mask))
+    return CaptionedImage(Image.composite(front, back, mask))
 
 
-def _noise(rng: random.Random, size: Size, passage: str) -> Picture:
-    return Picture(Image.frombytes("RGB", size, rng.randbytes(3 * size[0] * size[1])))
+def _noise(rng: random.Random, size: Size, passage: str) -> CaptionedImage:
+    return CaptionedImage(Image.frombytes("RGB", size, rng.randbytes(3 * size[0] * size[1])))
 
 
 def _clouds(rng: random.Random, size: Size, roughness: float, colour: float) -> Image.Image:

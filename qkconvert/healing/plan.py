@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from ..checkpoint.folder import Checkpoint, Name
 from ..errors import InputError
 from ..files import replacing
+from ..images.selection import selector_for
 from ..options import Recipe, TextOptions
-from ..pictures.selection import selector_for
 from ..text.selection import Corpus
 from ..text.windows import Window, count_tokens
-from .lessons import TOKENS_PER_PASS
 from .student import training_dtype
+from .teacher_cache import TOKENS_PER_PASS
 
 _RATE_TIMES_WIDTH, _MAX_RATE = {"muon": 2.4, "adam": 1.2}, {"muon": 0.04, "adam": 0.01}
 _MOST_STEPS = 10**6
@@ -25,7 +25,7 @@ _FILE = "course.safetensors"
 
 
 @dataclass(frozen=True)
-class Course:
+class HealingPlan:
     recipe: Recipe
     stated: dict[str, Any]  # what the user set of it
     asked: dict[str, Any]
@@ -37,7 +37,7 @@ class Course:
     @classmethod
     def plan(
         cls, source: Checkpoint, recipe: Recipe, name: Name | None, data: str | None, tokens: int | None = None
-    ) -> "Course":
+    ) -> "HealingPlan":
         """`name` and `tokens` are the flags that gave the recipe."""
         architecture, config = source.architecture, source.architecture.text
         if architecture.task.readout != "tokens":
@@ -74,8 +74,8 @@ class Course:
         with replacing(folder / _FILE) as scratch:
             save_file(ids, scratch, notes)
 
-    def as_saved(self, folder: Path) -> "Course":
-        """The course that the run in `folder` began with, if it has begun."""
+    def as_saved(self, folder: Path) -> "HealingPlan":
+        """The plan that the run in `folder` began with, if it has begun."""
         if not (folder / _FILE).exists():
             return self
         with safe_open(folder / _FILE, "pt", backend="pread") as file:
@@ -89,7 +89,7 @@ class Course:
             )
 
     def scratch_bytes(self, model: Checkpoint, processes: int = 1) -> int:
-        """The lessons in fp16, and each process's pass of the teacher in fp32."""
+        """The teacher cache in fp16, and each process's pass of the teacher in fp32."""
         tokens = int((1 - self.recipe.attention_share) * self.recipe.tokens) + count_tokens(self.evaluated)
         return model.architecture.text.hidden_size * (2 * tokens + 4 * min(tokens, processes * TOKENS_PER_PASS))
 

@@ -5,18 +5,18 @@ from typing import Any
 from tokenizers import Regex, pre_tokenizers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from ..families.runtimes import Traits
+from ..families.runtimes import ExportFeatures
 from .folder import Checkpoint
 
 _PROBE = "It'S 12345.\n\n  (Done)_twice\r\n"
 
 
-def traits_of(checkpoint: Checkpoint) -> Traits:
+def export_features_of(checkpoint: Checkpoint) -> ExportFeatures:
     backend = getattr(checkpoint.tokenizer, "backend_tokenizer", None)
     has_file = "tokenizer.model" in checkpoint.tokenizer_location.sizes
     is_sentencepiece = getattr(backend.model, "byte_fallback", False) if backend else has_file
     qwens = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
-    return Traits(
+    return ExportFeatures(
         stores_output_bias=checkpoint.stores_output_bias,
         splits_like_qwen=bool(backend and backend.pre_tokenizer and _cuts(backend.pre_tokenizer) == _cuts(qwens)),
         is_sentencepiece=is_sentencepiece,

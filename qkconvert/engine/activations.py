@@ -19,7 +19,7 @@ def batch_tokens(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 4096
 
 
-class Stream:
+class Activations:
     def __init__(self, model: Model, windows: Sequence[Window], path: Path) -> None:
         self.model, self.windows, self.path = model, windows, path
         self.width: int = model.architecture.text.hidden_size
@@ -28,8 +28,8 @@ class Stream:
         self.store = make_store(self.tokens, self.width, model.device, path)
         self.batches = list(_batches(windows, batch_tokens(model.device)))
         self._calls: list[list[Call]] = []  # by window, then by layer
-        entered = model.enter([windows[batch.start : batch.stop] for batch in self.batches])
-        for batch, (hidden, calls) in zip(self.batches, entered, strict=True):
+        embedded = model.embed([windows[batch.start : batch.stop] for batch in self.batches])
+        for batch, (hidden, calls) in zip(self.batches, embedded, strict=True):
             self.store.write(self._span(batch), hidden.flatten(0, 1))
             self._calls += [calls] * len(batch)
 
@@ -66,8 +66,8 @@ class Stream:
 
 
 def _batches(windows: Sequence[Window], tokens: int) -> Iterator[range]:
-    """Runs of neighbours of one length. Pictures go alone, since they may have positions of their own."""
-    shapes = [(len(window.ids), bool(window.pictures)) for window in windows]
-    for (length, has_pictures), group in itertools.groupby(range(len(windows)), shapes.__getitem__):
-        while batch := list(itertools.islice(group, 1 if has_pictures else max(1, tokens // length))):
+    """Runs of neighbours of one length. Images go alone, since they may have positions of their own."""
+    shapes = [(len(window.ids), bool(window.images)) for window in windows]
+    for (length, has_images), group in itertools.groupby(range(len(windows)), shapes.__getitem__):
+        while batch := list(itertools.islice(group, 1 if has_images else max(1, tokens // length))):
             yield range(batch[0], batch[-1] + 1)

@@ -25,18 +25,18 @@ _BYTE_LEVEL_CLASSES = (GPT2Tokenizer, Qwen2Tokenizer)
 
 
 @dataclass(frozen=True)
-class Readings:
+class TokenizerVariants:
     defined: PreTrainedTokenizerBase  # runs tokenizer.json as it is, if there is one
     in_5: PreTrainedTokenizerBase  # what AutoTokenizer gives
     class_in_4: str
 
     @classmethod
-    def load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "Readings":
+    def load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "TokenizerVariants":
         readings = cls.as_users_load(folder, config, trust_remote_code)
         return readings if readings.has_own_code else replace(readings, defined=readings._define(folder))
 
     @classmethod
-    def as_users_load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "Readings":
+    def as_users_load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "TokenizerVariants":
         """Quicker, because it takes transformers 5's word for what the files define."""
         in_5 = AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
@@ -46,7 +46,7 @@ class Readings:
         return cls(in_5, in_5, named or usual)
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "Readings":
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "TokenizerVariants":
         return getattr(tokenizer, "readings", None) or cls(tokenizer, tokenizer, type(tokenizer).__name__)
 
     def chosen(self) -> PreTrainedTokenizerBase:

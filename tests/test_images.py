@@ -1,4 +1,4 @@
-"""Which pictures a job sees: drawn ones, and the user's."""
+"""Which images a job sees: drawn ones, and the user's."""
 
 import io
 import json
@@ -7,22 +7,22 @@ import shutil
 import datasets
 import pytest
 import tiny
-import tiny_wrappers as wrapped
+import tiny_vision_language as wrapped
 import torch
 import transformers
 from PIL import Image
 
 from qkconvert.checkpoint.folder import open_checkpoint
+from qkconvert.images.processor import expand, find_processor
+from qkconvert.images.reading import read_images
+from qkconvert.images.selection import selector_for
 from qkconvert.options import TextOptions
-from qkconvert.pictures.processor import expand, find_processor
-from qkconvert.pictures.reading import read_pictures
-from qkconvert.pictures.selection import selector_for
 
 COLOURS = [(40 * i, 7, 200) for i in range(6)]
 
 
 @pytest.fixture(autouse=True)
-def small_pictures(monkeypatch):
+def small_images(monkeypatch):
     wrapped.draw_small(monkeypatch)
 
 
@@ -44,26 +44,26 @@ def corpus_of(folder, data=None):
 
 
 def pixels(windows):
-    return {window.pictures["pixel_values"].numpy().tobytes() for window in windows if window.pictures}
+    return {window.images["pixel_values"].numpy().tobytes() for window in windows if window.images}
 
 
 def plain_colours(windows):
-    images = (window.pictures["pixel_values"][0, 0].flatten(1) for window in windows if window.pictures)
+    images = (window.images["pixel_values"][0, 0].flatten(1) for window in windows if window.images)
     colours = (tuple((127.5 * (x[:, 0] + 1)).round().int().tolist()) for x in images if x.std(1).max() < 1e-6)
     return [colour for colour in colours if colour in COLOURS]
 
 
-def test_drawn_pictures_are_seeded_and_the_held_out_ones_differ(idefics):
+def test_drawn_images_are_seeded_and_the_held_out_ones_differ(idefics):
     one, again = corpus_of(idefics), corpus_of(idefics)
     assert (pixels(one.windows), one.used()) == (pixels(again.windows), again.used())
     assert len(pixels(one.windows)) >= len(pixels(one.held_out)) == 6
     assert not pixels(one.windows) & pixels(one.held_out)
 
 
-def test_the_fit_learns_from_pictures(idefics, tmp_path):
+def test_the_fit_learns_from_images(idefics, tmp_path):
     blind = shutil.copytree(idefics, tmp_path / "blind", ignore=shutil.ignore_patterns("*processor*"))
     reports = [tiny.convert(source, tmp_path / f"out-{source.name}") for source in (idefics, blind)]
-    assert ["no pictures were seen" in str(report.warnings) for report in reports] == [False, True]
+    assert ["no images were seen" in str(report.warnings) for report in reports] == [False, True]
     seeing, unseeing = (tiny.tensors(tmp_path / f"out-{source.name}") for source in (idefics, blind))
     name = "model.text_model.layers.0.self_attn.k_proj.weight"
     assert not torch.equal(seeing[name], unseeing[name])
@@ -81,7 +81,7 @@ def test_a_clip_tower_needs_no_processor_files(tmp_path):
     assert "as is usual for its tower" in str(corpus_of(source).warnings)
 
 
-def test_a_large_picture_is_tiled_as_the_whole_processor_tiles_it(idefics):
+def test_a_large_image_is_tiled_as_the_whole_processor_tiles_it(idefics):
     checkpoint, image = open_checkpoint(idefics), wrapped.IMAGE.resize((600, 300))
     ids, inputs = expand(
         find_processor([checkpoint.location], checkpoint.config, checkpoint.tokenizer), checkpoint.config, image
@@ -93,16 +93,16 @@ def test_a_large_picture_is_tiled_as_the_whole_processor_tiles_it(idefics):
     assert inputs["pixel_values"].shape[1] == 3
 
 
-def test_a_picture_is_shrunk_until_it_fits_the_context(tmp_path, album):
+def test_an_image_is_shrunk_until_it_fits_the_context(tmp_path, album):
     source = wrapped.save(tmp_path / "source", "qwen2_vl")
     tiny.edit_json(source / "preprocessor_config.json", size={"shortest_edge": 64, "longest_edge": 10**7})
     Image.new("RGB", (2000, 1500)).save(album / "large.jpg")
-    lengths = [len(window.ids) for window in corpus_of(source, album).windows if window.pictures]
+    lengths = [len(window.ids) for window in corpus_of(source, album).windows if window.images]
     assert len(lengths) >= 6
     assert max(lengths) <= 256
 
 
-def test_a_folder_of_pictures_is_split_between_the_check_and_the_fit(idefics, album):
+def test_a_folder_of_images_is_split_between_the_check_and_the_fit(idefics, album):
     shutil.copy(album / "0.png", album / "9.png")
     corpus = corpus_of(idefics, album)
     assert (plain_colours(corpus.held_out), plain_colours(corpus.windows)) == (COLOURS[:3], COLOURS[3:])
@@ -123,16 +123,16 @@ ROWS = {
 
 
 @pytest.mark.parametrize("form", ROWS)
-def test_rows_that_name_pictures(idefics, album, form):
+def test_rows_that_name_images(idefics, album, form):
     paths = ["gone.png", *(f"album/{index}.png" for index in range(6))]
     (data := album.parent / "rows.jsonl").write_text("\n".join(json.dumps(ROWS[form](path)) for path in paths))
     corpus = corpus_of(idefics, data)
     assert plain_colours(corpus.held_out + corpus.windows) == COLOURS
     assert "such as gone.png" in str(corpus.warnings)
-    assert "Only the pictures" in str(corpus.warnings)
+    assert "Only the images" in str(corpus.warnings)
 
 
-def test_rows_that_hold_pictures(idefics, tmp_path):
+def test_rows_that_hold_images(idefics, tmp_path):
     rows = {
         "image": [{"bytes": png(colour), "path": None} for colour in COLOURS],
         "text": [f"{row}. {tiny.TEXTS[0] * 9}" for row in range(6)],
@@ -146,18 +146,18 @@ def test_rows_that_hold_pictures(idefics, tmp_path):
         assert any(window.kind == "data" for window in corpus.windows)
 
 
-def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path):
+def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
     (exif := Image.Exif())[0x0112] = 6  # turned a quarter
     Image.new("RGB", (40, 30)).save(tmp_path / "a.JPG", exif=exif)
     Image.new("RGBA", (8, 8), (0, 0, 0, 0)).save(tmp_path / "b.png")
     (tmp_path / "._a.JPG").write_text("what macOS leaves")
-    (turned, clear), _ = read_pictures(str(tmp_path), 5)
+    (turned, clear), _ = read_images(str(tmp_path), 5)
     assert (turned.size, clear.getpixel((0, 0))) == ((30, 40), (255, 255, 255))
 
 
-def test_a_damaged_picture_is_named(idefics, album, out, refused):
+def test_a_damaged_image_is_named(idefics, album, out, refused):
     (album / "3.png").write_bytes(png(COLOURS[3])[:40])
-    assert "3.png: the picture can't be read" in refused(idefics, "--out", out, "--data", album)
+    assert "3.png: the image can't be read" in refused(idefics, "--out", out, "--data", album)
 
 
 def test_a_processor_that_disagrees_with_the_tower_is_refused(idefics, tmp_path, out, refused):
@@ -167,5 +167,5 @@ def test_a_processor_that_disagrees_with_the_tower_is_refused(idefics, tmp_path,
 
 
 def test_without_pillow_the_message_names_the_extra(idefics, out, refused, monkeypatch):
-    monkeypatch.setattr("qkconvert.pictures.selection.is_vision_available", lambda: False)
+    monkeypatch.setattr("qkconvert.images.selection.is_vision_available", lambda: False)
     assert "qkconvert[vision]" in refused(idefics, "--out", out)

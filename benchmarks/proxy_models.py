@@ -1,7 +1,7 @@
 """Write a source that has a feature which runtimes get wrong, or the shape of a published model.
 
-    python benchmarks/standins.py KIND OUT
-    python benchmarks/standins.py CONFIG.json OUT [--layers 1]
+    python benchmarks/proxy_models.py KIND OUT
+    python benchmarks/proxy_models.py CONFIG.json OUT [--layers 1]
 
 A config gives random weights in bf16, and a tokenizer of bytes. The kinds are:
 llama3-rope      SmolLM2-135M with Llama 3.1's RoPE scaling

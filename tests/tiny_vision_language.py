@@ -1,4 +1,4 @@
-"""Tiny vision-language checkpoints, and what their processors make of a picture, worked out without qkconvert."""
+"""Tiny vision-language checkpoints, and what their processors make of an image, worked out without qkconvert."""
 
 import json
 
@@ -30,7 +30,7 @@ _MROPE = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]},
 }
 # The wrapper's model type, the language model's, and the wrapper's other settings.
-WRAPPERS = {
+VISION_LANGUAGE_MODELS = {
     "llava": ("llava", "qwen2", {"vision_config": _TOWER, "image_token_index": ID["<image>"]}),
     "llava_next": ("llava_next", "mistral", _TILED),
     "llava_onevision": ("llava_onevision", "qwen2", _TILED | {"vision_config": _SIGLIP, "video_token_index": 271}),
@@ -60,7 +60,7 @@ _PROCESSOR_SETTINGS = {
 
 def draw_small(monkeypatch):
     """Drawing at full size would take longer than converting."""
-    monkeypatch.setattr("qkconvert.pictures.drawing._SIZES", ((96, 96), (112, 80)))
+    monkeypatch.setattr("qkconvert.images.drawing._SIZES", ((96, 96), (112, 80)))
 
 
 def tokenizer():
@@ -70,7 +70,7 @@ def tokenizer():
 
 
 def image_processor(name):
-    kind = WRAPPERS[name][0]
+    kind = VISION_LANGUAGE_MODELS[name][0]
     if kind == "llava":
         return transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
     if kind == "llava_next":
@@ -87,7 +87,7 @@ def image_processor(name):
 
 @torch.no_grad()
 def model(name, family=None):
-    kind, usual_family, settings = WRAPPERS[name]
+    kind, usual_family, settings = VISION_LANGUAGE_MODELS[name]
     text = tiny.config(family or usual_family, vocab_size=272, **_MROPE if kind.startswith("qwen") else {})
     torch.manual_seed(0)
     built = Auto.from_config(transformers.AutoConfig.for_model(kind, text_config=text, **settings)).eval()
@@ -97,7 +97,7 @@ def model(name, family=None):
 
 
 def _with_the_steady_unit(inner):
-    """Pictures get the hidden unit that the tokens' embeddings have."""
+    """Images get the hidden unit that the tokens' embeddings have."""
     text = set(inner.get_decoder().modules())
     last = [m for m in inner.modules() if isinstance(m, torch.nn.Linear) and m not in text][-1]
     last.weight.normal_(std=0.2)[0] = 0
@@ -120,7 +120,7 @@ def load(folder, **options):
     return tiny.load(folder, Auto, **options)
 
 
-def picture_text(name):
+def image_text(name):
     """What stands for IMAGE."""
     return {
         "llava": "<image>" * 16,
@@ -128,14 +128,18 @@ def picture_text(name):
         "mistral3": "[IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]",
         "idefics3": f"<fake_token_around_image><global-img>{'<image>' * 4}<fake_token_around_image>",
         "qwen2_vl": f"<|vision_start|>{'<|image_pad|>' * 6}<|vision_end|>",
-    }[{"smolvlm": "idefics3", "qwen2_5_vl": "qwen2_vl"}.get(WRAPPERS[name][0], WRAPPERS[name][0])]
+    }[
+        {"smolvlm": "idefics3", "qwen2_5_vl": "qwen2_vl"}.get(
+            VISION_LANGUAGE_MODELS[name][0], VISION_LANGUAGE_MODELS[name][0]
+        )
+    ]
 
 
 def inputs(name):
     """IMAGE, and then text."""
-    kind = WRAPPERS[name][0]
+    kind = VISION_LANGUAGE_MODELS[name][0]
     pixels = image_processor(name)([IMAGE], return_tensors="pt", **{"patch_size": 8} if kind == "mistral3" else {})
-    ids = torch.tensor([tokenizer()(picture_text(name) + tiny.TEXTS[0]).input_ids])
+    ids = torch.tensor([tokenizer()(image_text(name) + tiny.TEXTS[0]).input_ids])
     types = {"mm_token_type_ids": (ids == ID["<|image_pad|>"]).long()} if kind.startswith("qwen") else {}
     return {"input_ids": ids} | {key: torch.as_tensor(value) for key, value in pixels.items()} | types
 

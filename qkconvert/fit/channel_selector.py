@@ -3,26 +3,26 @@
 from torch import Tensor
 
 from .channel import ANGLES, measure_costs
-from .context import Context, Glimpse
-from .folding import Meetings, draw_meetings, fold
+from .context import AttentionSample, Context
+from .folding import QKPairs, draw_qk_pairs, fold
 from .heads import Heads
 
 
-class Room:
+class ChannelSelector:
     """What each channel would cost, and the means to free one."""
 
     def __init__(self, heads: Heads, context: Context, sample: list[Tensor]) -> None:
-        self._heads, self._context, self._meetings = heads, context, list[Meetings]()
+        self._heads, self._context, self._qk_pairs = heads, context, list[QKPairs]()
         self.costs = measure_costs(context, map(self._look_at, sample))
 
     def free(self, key_head: int, pair: int) -> None:
         """Turn a pair's cheapest direction into its first channel, fold that into the others, and empty it."""
         angle = ANGLES[self.costs.direction_KPA[key_head, pair].argmin()]
-        self._heads.turn(key_head, pair, angle)
-        fold(self._heads, self._context, self._meetings, key_head, pair, angle)
+        self._heads.rotate_pair(key_head, pair, angle)
+        fold(self._heads, self._context, self._qk_pairs, key_head, pair, angle)
         self._heads.empty(key_head, [pair])
 
-    def _look_at(self, x_TD: Tensor) -> Glimpse:
-        glimpse = self._context.glimpse(self._heads, x_TD)
-        self._meetings.append(draw_meetings(glimpse))
-        return glimpse
+    def _look_at(self, x_TD: Tensor) -> AttentionSample:
+        attention_sample = self._context.attention_sample(self._heads, x_TD)
+        self._qk_pairs.append(draw_qk_pairs(attention_sample))
+        return attention_sample

@@ -1,4 +1,4 @@
-"""Add windows with pictures to the text that a job on a vision-language model runs on."""
+"""Add windows with images to the text that a job on a vision-language model runs on."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location
 from ..errors import InputError
 from ..families.architecture import Architecture
-from ..families.wrappers import takes_pictures
+from ..families.vision_language import takes_images
 from ..options import TextOptions
 from ..progress import warn
 from ..text.selection import Corpus, Selector
@@ -22,12 +22,12 @@ from ..text.windows import Window, count_tokens
 Chosen = TypeVar("Chosen")
 
 _TEXT_PER_IMAGE_TOKEN = 8
-_TEXT_PER_PICTURE = 640  # a cap on the tower's work, where a picture gives few tokens
-_FEWEST, _MOST = 6, 96  # pictures in a fit
+_TEXT_PER_IMAGE = 640  # a cap on the tower's work, where an image gives few tokens
+_FEWEST, _MOST = 6, 96  # images in a fit
 _HELD_OUT = 6  # one of each kind that is drawn
 _OWN_HELD_OUT = 3
-_SHOWINGS = 6  # healing sees each picture about this often
-_UNSEEN = "so no pictures were seen, and the result may be less faithful after one."
+_SHOWINGS = 6  # healing sees each image about this often
+_UNSEEN = "so no images were seen, and the result may be less faithful after one."
 
 
 def selector_for(checkpoint: Checkpoint, options: TextOptions) -> Selector:
@@ -42,19 +42,19 @@ def select(
     locations: Callable[[], Sequence[Location]],
     processor: Any = None,
 ) -> Selector:
-    """Unless a `processor` is given, a wrapper's is looked for in the `locations`."""
-    if not takes_pictures(architecture.config.model_type):
+    """Unless a `processor` is given, a vision-language model's is looked for in the `locations`."""
+    if not takes_images(architecture.config.model_type):
         return Selector(tokenizer, architecture, options)
     if not is_vision_available():
-        cause = "A vision-language model is fitted and checked on pictures, which needs pillow."
+        cause = "A vision-language model is fitted and checked on images, which needs pillow."
         raise InputError(cause, 'Install it with pip install "qkconvert[vision]".')
     from .processor import find_processor
 
     processor = processor or find_processor(locations(), architecture.config, tokenizer)
-    return PictureSelector(tokenizer, architecture, options, processor)
+    return ImageSelector(tokenizer, architecture, options, processor)
 
 
-class PictureSelector(Selector):
+class ImageSelector(Selector):
     """It imports what needs pillow only when it is used."""
 
     def __init__(
@@ -68,54 +68,54 @@ class PictureSelector(Selector):
         self._notes: list[str] = []
         if processor is None:
             processor = usual_processor(architecture.config, tokenizer)
-            outcome = "so pictures were prepared as is usual for its tower." if processor else _UNSEEN
+            outcome = "so images were prepared as is usual for its tower." if processor else _UNSEEN
             remedy = "Give --tokenizer a model that has them, or give patch the processor."
             self._notes.append(f"The model has no processor files, {outcome} {remedy}")
         self._illustrator = processor and Illustrator(processor, self.packer, architecture.config)
 
     def for_fit(self) -> Corpus:
         corpus = self._with_held_out(self._text(Selector.for_fit))
-        pictures = self._to_learn_from(corpus.windows, count_tokens(corpus.windows), "fit")
-        return replace(corpus, windows=corpus.windows + pictures, warnings=corpus.warnings + self._notes)
+        images = self._to_learn_from(corpus.windows, count_tokens(corpus.windows), "fit")
+        return replace(corpus, windows=corpus.windows + images, warnings=corpus.warnings + self._notes)
 
     def for_healing(self, tokens: int, length: int, seed: int) -> Corpus:
         corpus = self._with_held_out(self._text(lambda selector: Selector.for_healing(selector, tokens, length, seed)))
-        pictures = self._to_learn_from(corpus.windows, tokens // _SHOWINGS, f"healing {seed}")
-        return replace(corpus, pictures=pictures, warnings=corpus.warnings + self._notes)
+        images = self._to_learn_from(corpus.windows, tokens // _SHOWINGS, f"healing {seed}")
+        return replace(corpus, images=images, warnings=corpus.warnings + self._notes)
 
     def for_caps(self) -> list[Window]:
         return self._text(Selector.for_caps)
 
     def for_evaluation(self) -> list[Window]:
-        """With --data, only the pictures that it has."""
+        """With --data, only the images that it has."""
         text = self._text(Selector.for_evaluation)
         seed, count = (None, 2 * _HELD_OUT) if self._options.data else ("held out", _HELD_OUT)
-        pictures = list(itertools.islice(self._windows(self._own, text, seed), count))
+        images = list(itertools.islice(self._windows(self._own, text, seed), count))
         for note in self._notes:
             warn(note)
-        return text + pictures
+        return text + images
 
     def _to_learn_from(self, text: list[Window], tokens: int, seed: str) -> list[Window]:
         """As many as suit `tokens` of text."""
-        chosen, most = list[Window](), min(max(_FEWEST, tokens // _TEXT_PER_PICTURE), _MOST)
+        chosen, most = list[Window](), min(max(_FEWEST, tokens // _TEXT_PER_IMAGE), _MOST)
         for window in itertools.islice(self._windows(self._own[self._own_held_out :], text, seed), most):
             chosen.append(window)
             if len(chosen) >= _FEWEST and sum(w.text_start for w in chosen) * _TEXT_PER_IMAGE_TOKEN >= tokens:
                 break
         if self._illustrator and not chosen:
-            self._notes.append(f"A picture takes more tokens than the model's context has, {_UNSEEN}")
+            self._notes.append(f"An image takes more tokens than the model's context has, {_UNSEEN}")
         return chosen
 
     def _with_held_out(self, corpus: Corpus) -> Corpus:
         own = self._own[: self._own_held_out]
-        pictures = itertools.islice(self._windows(own, corpus.held_out, "held out"), _HELD_OUT + len(own))
-        return replace(corpus, held_out=[*corpus.held_out, *pictures])
+        images = itertools.islice(self._windows(own, corpus.held_out, "held out"), _HELD_OUT + len(own))
+        return replace(corpus, held_out=[*corpus.held_out, *images])
 
     def _windows(self, own: Sequence[Any], text: Sequence[Window], seed: str | None) -> Iterator[Window]:
         return self._illustrator.windows(own, text, seed) if self._illustrator else iter(())
 
     def _text(self, choose: Callable[[Selector], Chosen]) -> Chosen:
-        """Data that has pictures needn't have text."""
+        """Data that has images needn't have text."""
         from .reading import has_rows
 
         data = self._options.data
@@ -124,18 +124,18 @@ class PictureSelector(Selector):
         except InputError as error:
             if not self._own:
                 raise
-            self._notes.append(f"Only the pictures of {data} are used, with the built-in text. {error}")
+            self._notes.append(f"Only the images of {data} are used, with the built-in text. {error}")
             return choose(self._built_in)
 
     @cached_property
     def _own(self) -> list[Any]:
-        from .reading import read_pictures
+        from .reading import read_images
 
         if not (data := self._options.data):
             return []
-        images, absent = read_pictures(data, _OWN_HELD_OUT + _MOST // 2)
+        images, absent = read_images(data, _OWN_HELD_OUT + _MOST // 2)
         if absent:
-            self._notes.append(f"{data} names pictures that are not files beside it, such as {absent[0]:.80}.")
+            self._notes.append(f"{data} names images that are not files beside it, such as {absent[0]:.80}.")
         return images
 
     @property

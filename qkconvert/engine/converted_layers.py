@@ -14,7 +14,7 @@ from ..families.architecture import Architecture
 from ..fit.maps import RowMap
 
 
-class Kept:
+class ConvertedLayers:
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._folder, self._architecture = folder, architecture
 

@@ -15,7 +15,7 @@ _COPY_SECONDS = 600  # files stamped closer together may just have been copied i
 _POINTER_BYTES = 200  # Git LFS leaves a file this small in the place of one that wasn't pulled
 
 
-def check_rivals(weights: Weights) -> list[str]:
+def check_duplicate_weights(weights: Weights) -> list[str]:
     """Warnings of the other weights in the folder. Raises if those differ, and may be the newer."""
     location, used = weights.location, weights.entry_file
     if location.repo:  # a copy in the other format is usual there, and comparing would mean a download

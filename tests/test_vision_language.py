@@ -8,37 +8,37 @@ import sys
 
 import pytest
 import tiny
-import tiny_wrappers as wrapped
+import tiny_vision_language as wrapped
 import torch
 import transformers
-from tiny_wrappers import WRAPPERS
+from tiny_vision_language import VISION_LANGUAGE_MODELS
 
 import qkconvert
 from qkconvert.checkpoint.folder import open_checkpoint
 from qkconvert.engine.model import Model
 from qkconvert.engine.walk import Walk
+from qkconvert.images.selection import selector_for
 from qkconvert.options import TextOptions
-from qkconvert.pictures.selection import selector_for
 from qkconvert.text.windows import Window
 
 OURS = ("ministral3", "qwen2_vl", "qwen2_5_vl")
 
 
 @pytest.fixture(autouse=True)
-def small_pictures(monkeypatch):
+def small_images(monkeypatch):
     wrapped.draw_small(monkeypatch)
 
 
 @pytest.fixture(scope="module")
-def wrapper_of(tmp_path_factory):
+def vision_language_of(tmp_path_factory):
     return functools.cache(lambda name: wrapped.save(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="module")
-def normed(wrapper_of, tmp_path_factory):
+def normed(vision_language_of, tmp_path_factory):
     @functools.cache
     def converted(name, init="ballast"):
-        tiny.convert(wrapper_of(name), out := tmp_path_factory.mktemp("normed") / "out", init=init)
+        tiny.convert(vision_language_of(name), out := tmp_path_factory.mktemp("normed") / "out", init=init)
         return out
 
     return converted
@@ -53,9 +53,9 @@ def kl_after(start, a, b):
     return (a.exp() * (a - b)).sum(-1)
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
-def test_without_its_norms_a_wrapper_is_its_source(wrapper_of, normed, name):
-    source, converted = wrapped.load(wrapper_of(name)), wrapped.load(normed(name, "ones"))
+@pytest.mark.parametrize("name", VISION_LANGUAGE_MODELS)
+def test_without_its_norms_a_wrapper_is_its_source(vision_language_of, normed, name):
+    source, converted = wrapped.load(vision_language_of(name)), wrapped.load(normed(name, "ones"))
     assert type(converted).__module__.startswith("qkconvert." if name in OURS else "transformers.")
     assert converted.config.architectures == [type(converted).__name__]
     given = wrapped.inputs(name)
@@ -64,67 +64,69 @@ def test_without_its_norms_a_wrapper_is_its_source(wrapper_of, normed, name):
     assert torch.equal(tiny.logits(converted), tiny.logits(source))
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
-def test_only_the_language_models_q_and_k_change(wrapper_of, normed, name):
-    before, after = tiny.tensors(wrapper_of(name)), tiny.tensors(normed(name))
+@pytest.mark.parametrize("name", VISION_LANGUAGE_MODELS)
+def test_only_the_language_models_q_and_k_change(vision_language_of, normed, name):
+    before, after = tiny.tensors(vision_language_of(name)), tiny.tensors(normed(name))
     changed = [key for key in after if key not in before or not torch.equal(before[key], after[key])]
     assert before.keys() < after.keys()
     assert all(("self_attn.q_" in key or "self_attn.k_" in key) and "vis" not in key for key in changed)
-    files, copies = tiny.contents(wrapper_of(name)), tiny.contents(normed(name))
+    files, copies = tiny.contents(vision_language_of(name)), tiny.contents(normed(name))
     assert all(copies[file] == files[file] for file in files if "processor" in file)
     warnings = json.loads(copies["qkconvert.json"])["warnings"]
     assert any("own modeling file" in warning for warning in warnings) == (name in OURS)
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("name", VISION_LANGUAGE_MODELS)
 @torch.no_grad()
-def test_the_walk_takes_a_picture_with_one_block_of_the_tower_loaded(normed, tmp_path, name):
+def test_the_walk_takes_an_image_with_one_block_of_the_tower_loaded(normed, tmp_path, name):
     checkpoint, given = open_checkpoint(normed(name), "converted"), wrapped.inputs(name)
     model, loaded = Model(checkpoint.architecture, checkpoint.tensors, torch.device("cpu")), []
-    blocks = [m for m in model._frame.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
-    blocks = [block for block in blocks if block not in list(model._frame.get_decoder().layers)]
+    blocks = [m for m in model._without_layers.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
+    blocks = [block for block in blocks if block not in list(model._without_layers.get_decoder().layers)]
     for block in blocks:
         block.register_forward_hook(
             lambda *_: loaded.append(sum(next(b.parameters()).isfinite().all() for b in blocks))
         )
     walk = Walk("", model, tmp_path, visible=False)
-    pictures = {key: value for key, value in given.items() if key != "input_ids"}
-    stream = walk.stream(
-        "both", [Window(given["input_ids"][0], "pictures", pictures=pictures), Window(tiny.IDS[0], "")]
+    images = {key: value for key, value in given.items() if key != "input_ids"}
+    activations = walk.add_activations(
+        "both", [Window(given["input_ids"][0], "pictures", images=images), Window(tiny.IDS[0], "")]
     )
-    walk.run(stream.advance)
-    with_picture, without = (torch.cat(list(model.leave(hidden)), 1) for hidden in stream.states())
+    walk.run(activations.advance)
+    with_image, without = (torch.cat(list(model.unembed(hidden)), 1) for hidden in activations.states())
 
     whole = wrapped.load(normed(name))
-    close(with_picture, wrapped.logits(whole, given)[0])
+    close(with_image, wrapped.logits(whole, given)[0])
     close(without, tiny.logits(whole)[0])
     assert (len(blocks), max(loaded)) == (2, 1)
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
-def test_a_users_picture_is_laid_out_as_the_model_expects(wrapper_of, tmp_path, name):
-    wrapped.IMAGE.save(tmp_path / "picture.png")
-    checkpoint = open_checkpoint(wrapper_of(name))
+@pytest.mark.parametrize("name", VISION_LANGUAGE_MODELS)
+def test_a_users_image_is_laid_out_as_the_model_expects(vision_language_of, tmp_path, name):
+    wrapped.IMAGE.save(tmp_path / "image.png")
+    checkpoint = open_checkpoint(vision_language_of(name))
     window = selector_for(checkpoint, TextOptions(data=str(tmp_path), tokens=64)).for_evaluation()[-1]
-    assert checkpoint.tokenizer.decode(window.ids).startswith(f"<s>[user]{wrapped.picture_text(name)}Describe")
-    assert torch.equal(window.pictures["pixel_values"], wrapped.inputs(name)["pixel_values"])
+    assert checkpoint.tokenizer.decode(window.ids).startswith(f"<s>[user]{wrapped.image_text(name)}Describe")
+    assert torch.equal(window.images["pixel_values"], wrapped.inputs(name)["pixel_values"])
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen2_vl"])
-def test_the_self_check_judges_the_text_that_follows_pictures(wrapper_of, normed, name):
-    held_out = selector_for(open_checkpoint(wrapper_of(name)), TextOptions(tokens=tiny.TOKENS)).for_fit().held_out
-    models, errors = [wrapped.load(folder) for folder in (wrapper_of(name), normed(name))], []
-    for window in (window for window in held_out if window.pictures):
+def test_the_self_check_judges_the_text_that_follows_images(vision_language_of, normed, name):
+    held_out = (
+        selector_for(open_checkpoint(vision_language_of(name)), TextOptions(tokens=tiny.TOKENS)).for_fit().held_out
+    )
+    models, errors = [wrapped.load(folder) for folder in (vision_language_of(name), normed(name))], []
+    for window in (window for window in held_out if window.images):
         start = (window.ids == models[0].config.image_token_id).nonzero().max() + 1
-        given = {"input_ids": window.ids[None], **window.pictures}
+        given = {"input_ids": window.ids[None], **window.images}
         errors.append(kl_after(start, *(wrapped.logits(model, given) for model in models)))
     by_text = json.loads((normed(name) / "qkconvert.json").read_text())["fidelity"]["by_text"]
     assert by_text["pictures"] == pytest.approx(torch.cat(errors).mean().item(), rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["llava", "smolvlm", *OURS])
-def test_patch_gives_what_convert_does_and_generates_with_a_cache(wrapper_of, normed, tmp_path, name):
-    patched, converted, given = wrapped.load(wrapper_of(name)), wrapped.load(normed(name)), wrapped.inputs(name)
+def test_patch_gives_what_convert_does_and_generates_with_a_cache(vision_language_of, normed, tmp_path, name):
+    patched, converted, given = wrapped.load(vision_language_of(name)), wrapped.load(normed(name)), wrapped.inputs(name)
     qkconvert.patch(patched, wrapped.tokenizer(), tokens=tiny.TOKENS)  # it finds the processor where the model was
     patched.save_pretrained(tmp_path)
     for model in (patched, wrapped.load(tmp_path)):
@@ -139,12 +141,12 @@ def test_patch_takes_a_processor_and_warns_if_there_is_none():
     assert "pictures" in qkconvert.patch(wrapped.model("idefics3"), processor, tokens=256).fidelity.by_text
     report = qkconvert.patch(wrapped.model("idefics3"), wrapped.tokenizer(), tokens=256)
     assert "pictures" not in report.fidelity.by_text
-    assert any("no pictures were seen" in warning for warning in report.warnings)
+    assert any("no images were seen" in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "ministral3", "qwen2_vl"])
-def test_verify_inspect_and_heal(wrapper_of, normed, out, name):
-    source, folder = wrapper_of(name), normed(name, "ones")
+def test_verify_inspect_and_heal(vision_language_of, normed, out, name):
+    source, folder = vision_language_of(name), normed(name, "ones")
     assert all(max(layer.peak_logit) < layer.ceiling for layer in qkconvert.inspect(folder, tokens=64).layers)
     (recipe := out.with_name("recipe.yaml")).write_text("{tokens: 2048, seq_len: 64, batch_windows: 2}")
     qkconvert.heal(folder, out, recipe=recipe)
@@ -155,32 +157,32 @@ def test_verify_inspect_and_heal(wrapper_of, normed, out, name):
     assert tiny.kl(original, wrapped.load(out)) < tiny.kl(original, wrapped.load(folder))
 
 
-def test_healing_learns_from_pictures(wrapper_of, normed, out, monkeypatch):
+def test_healing_learns_from_images(vision_language_of, normed, out, monkeypatch):
     (recipe := out.with_name("recipe.yaml")).write_text("{tokens: 4096, seq_len: 32, attention_share: 1}")
     seeing = qkconvert.heal(normed("idefics3", "ones"), out, recipe=recipe)
-    monkeypatch.setattr("qkconvert.healing.teacher.Teacher.embedded_pictures", lambda self: [])
+    monkeypatch.setattr("qkconvert.healing.teacher.Teacher.embedded_images", lambda self: [])
     blind = qkconvert.heal(normed("idefics3", "ones"), out, recipe=recipe, overwrite=True)
     assert seeing.fidelity.by_text["pictures"] < blind.fidelity.by_text["pictures"]
 
 
-def test_verify_sees_a_changed_tower(wrapper_of, normed, out):
+def test_verify_sees_a_changed_tower(vision_language_of, normed, out):
     shutil.copytree(normed("idefics3"), out)
     tower = json.loads((out / "config.json").read_text())["vision_config"]
     tiny.edit_json(out / "config.json", vision_config=tower | {"hidden_act": "relu"})
     name = "model.vision_model.encoder.layers.0.self_attn.q_proj.weight"
     tiny.edit_tensors(out, lambda tensors: tensors[name].mul_(2))
-    result = qkconvert.verify(wrapper_of("idefics3"), out, tokens=64)
+    result = qkconvert.verify(vision_language_of("idefics3"), out, tokens=64)
     assert (result.changed_settings, result.changed_tensors) == (["vision_config.hidden_act"], [name])
 
 
-def test_a_flat_qwen_config_as_it_is_published(wrapper_of, tmp_path, out):
-    source = shutil.copytree(wrapper_of("qwen2_5_vl"), tmp_path / "source")
+def test_a_flat_qwen_config_as_it_is_published(vision_language_of, tmp_path, out):
+    source = shutil.copytree(vision_language_of("qwen2_5_vl"), tmp_path / "source")
     text = json.loads((source / "config.json").read_text())["text_config"]
     rope = {"rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
     flat = {key: text[key] for key in text.keys() - {"model_type", "rope_parameters", "tie_word_embeddings"}}
     tiny.edit_json(source / "config.json", drop=["text_config"], **flat, **rope)
     tiny.convert(source, out, init="ones")
-    given, original = wrapped.inputs("qwen2_5_vl"), wrapped.load(wrapper_of("qwen2_5_vl"))
+    given, original = wrapped.inputs("qwen2_5_vl"), wrapped.load(vision_language_of("qwen2_5_vl"))
     assert torch.equal(wrapped.logits(tiny.without_norms(wrapped.load(out)), given), wrapped.logits(original, given))
 
 
@@ -225,7 +227,7 @@ def test_a_ministral_3_that_scales_nothing_becomes_qwen3(tmp_path, out):
 @pytest.mark.parametrize(
     ("name", "family", "flags", "reason"),
     [
-        ("llava", "granite", (), "its Granite scales pictures"),
+        ("llava", "granite", (), "its Granite scales images"),
         ("llava", "ministral3", (), "Ministral 3 inside llava"),
         ("llava", None, ("--style", "cosine"), "Leave out --style"),
     ],

@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterable
 
 from ..families.architecture import Architecture
-from ..families.family import Derived
+from ..families.family import TensorTransform
 
 _GAIN = re.compile(r"(?P<attention>.*\.)(?P<side>[qk])_norm\.\w+")
 _WRAPPERS = re.compile(r"(_orig_mod\.|module\.)+")
 
 
-class Lineage:
+class ParamMapping:
     """Parameters are in the order of `parameters()`, where tied weights come once and experts are fused."""
 
     def __init__(self, source: Architecture, target: Architecture) -> None:
         self.source, self.target = ({n: p.shape for n, p in a.skeleton.named_parameters()} for a in (source, target))
-        self.origins: dict[str, Derived] = {}
+        self.origins: dict[str, TensorTransform] = {}
         for name in self.source:
-            self.origins |= source.derive(name) or {name: Derived(name)}
+            self.origins |= source.derive(name) or {name: TensorTransform(name)}
         self.new = [name for name in self.target if name not in self.origins]  # the gains, and any biases
 
     def peers(self, name: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turn a picture into tokens and pixels with the model's own processor, using pillow alone."""
+"""Turn an image into tokens and pixels with the model's own processor, using pillow alone."""
 
 import copy
 import inspect
@@ -13,10 +13,10 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..checkpoint.location import Location
 from ..errors import InputError, first_line
-from ..families.wrappers import PROCESSOR_FILES, has_clip_tower, processor_name
+from ..families.vision_language import PROCESSOR_FILES, has_clip_tower, processor_name
 from ..files import read_json
 
-_TILED_FROM = 513  # pixels. A processor that tiles would enlarge every picture, for as many as 17 passes of the tower
+_TILED_FROM = 513  # pixels. A processor that tiles would enlarge every image, for as many as 17 passes of the tower
 _REMEDY = "Use the processor files that the model was trained with."
 
 
@@ -49,14 +49,14 @@ def usual_processor(config: PreTrainedConfig, tokenizer: Any) -> Any | None:
 
 
 def expand(processor: Any, config: PreTrainedConfig, image: Image.Image) -> tuple[Tensor, dict[str, Tensor]]:
-    """The ids that stand for the picture, and the model's other arguments."""
+    """The ids that stand for the image, and the model's other arguments."""
     options = {"add_special_tokens": False, "return_tensors": "pt"}
     if tile := getattr(processor.image_processor, "max_image_size", None):
         options["size"] = {"longest_edge": tile["longest_edge"] * (2 if max(image.size) >= _TILED_FROM else 1)}
     try:
         inputs = dict(processor(images=[image], text=processor.image_token, **options))
     except Exception as error:  # as above
-        raise InputError(f"The model's processor fails on a picture: {first_line(error)}.", _REMEDY) from error
+        raise InputError(f"The model's processor fails on an image: {first_line(error)}.", _REMEDY) from error
     ids = inputs.pop("input_ids")[0]
     if config.image_token_id not in ids or ids.max() >= config.get_text_config().vocab_size:
         cause = f"The processor doesn't give the image token that the config names ({config.image_token_id})."

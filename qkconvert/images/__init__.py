@@ -1,0 +1,1 @@
+"""Images for the fit and the self-check of a vision-language model."""

@@ -1,1 +1,0 @@
-"""Pictures for the fit and the self-check of a vision-language model."""
