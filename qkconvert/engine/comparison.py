@@ -17,7 +17,8 @@ from ..errors import InputError
 from ..families.architecture import fused_name
 from ..families.translation import converted_fields, translate
 from ..options import TextOptions
-from ..results.record import MEASURES, Ballast, Checked, LayerCooling, Result
+from ..results.base import Result
+from ..results.record import MEASURES, Ballast, Checked, LayerCooling
 from ..text.windows import Window
 from .model import Layer, Model
 from .readout import Scores

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport, Result
+from ..results.base import Result
+from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport
 from ..text.windows import Window
 from .activations import Activations
 from .ceiling import logit_ceiling

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import __version__
-from ..results.record import Result
+from ..results.base import Result
 
 FORMAT_VERSION = 2  # version 1 kept only a digest
 

@@ -3,7 +3,7 @@
 from ..families.runtimes import verdict
 from ..results.inspection import CapCost, Inspection
 from ..results.plan import Plan
-from ..results.record import Checked, Cooling, LayerCooling, Report, Resumption, short
+from ..results.record import Checked, Cooling, LayerCooling, Report, short
 
 Rows = list[tuple[str, str]]
 _LAYERS_NAMED = 8  # the record has them all
@@ -40,14 +40,6 @@ def fidelity_rows(result: Checked) -> Rows:
         *_error_rows(result),
         ("Logit ceiling", f"{ratio}, at most {short(result.ceiling)}"),
         ("Norms run", f"{unit} {fidelity.scale_kl:.1e} when q and k weights grow eightfold"),
-    ]
-
-
-def resume_rows(resume: Resumption | None) -> Rows:
-    if resume is None:
-        return []
-    return [
-        (f"Carried from step {resume.step:,}" if resume.step else "Carried", ", ".join(resume.carried) or "nothing")
     ]
 
 

@@ -13,7 +13,8 @@ from ..results.inspection import Inspection
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report, short
 from ..results.verification import Verification
-from .tables import Rows, cap_rows, fidelity_rows, plan_rows, resume_rows
+from .resumption import resume_instructions, resume_rows
+from .tables import Rows, cap_rows, fidelity_rows, plan_rows
 
 
 def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: Path | None = None) -> None:
@@ -33,7 +34,7 @@ def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: 
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
     if isinstance(result, Report) and result.resume:  # outside the table, which would fold them
-        print("\nTo train on:\n", *(f"    {printable(line)}" for line in result.resume.script), sep="\n")
+        print(*map(printable, resume_instructions(result.resume)), sep="\n")
 
 
 def _rows(result: Plan | Report | Verification | Inspection) -> Rows:

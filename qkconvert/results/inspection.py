@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from .record import Result, short
+from .base import Result
+from .record import short
 
 # A rule of thumb. Healthy small models stay under about 50, and runs that diverge pass 1,000.
 LARGE_LOGIT = 100

@@ -1,6 +1,7 @@
 """What a job would do: the result of a dry run."""
 
-from .record import Result, TextUsed
+from .base import Result
+from .record import TextUsed
 
 
 class Plan(Result):

@@ -4,12 +4,14 @@ import statistics
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, ValidationError, computed_field
+from pydantic import BeforeValidator, PositiveFloat, ValidationError, computed_field
 
 from .. import __version__
 from ..errors import InputError
 from ..files import read_json, write_json
 from ..options import DEFAULT_MAX_KL, FitOptions, Recipe
+from .base import Result
+from .resumption import Resumption
 
 RECORD_FILE = "qkconvert.json"
 FORMAT_VERSION = 1
@@ -35,10 +37,6 @@ MEASURES = {
 def short(value: float) -> str:
     """A logit, as people read it."""
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
-
-
-class Result(BaseModel):
-    model_config = ConfigDict(frozen=True)
 
 
 class Source(Result):
@@ -176,18 +174,6 @@ class Checked(Result):
 
     def _error_in_words(self) -> str:
         return f"{self.fidelity.measure.title} is {self.fidelity.error:.3g}"
-
-
-SavedBy = Literal["trainer", "accelerate", "script"]
-
-
-class Resumption(Result):
-    """What was carried over from a training run's checkpoint."""
-
-    saved_by: SavedBy
-    step: int | None  # only transformers' Trainer records it
-    carried: list[str]
-    script: list[str]  # the lines that the training script now needs
 
 
 class Report(Checked):

@@ -1,6 +1,7 @@
 """What `verify` found."""
 
-from .record import Checked, Result
+from .base import Result
+from .record import Checked
 
 
 class WorstToken(Result):

@@ -10,7 +10,7 @@ from ..checkpoint.folder import Checkpoint
 from ..engine.conversion import Converted
 from ..families.architecture import Architecture
 from ..files import read_json, write_json
-from ..results.record import Resumption, SavedBy
+from ..results.resumption import Resumption, SavedBy
 from .moments import Moments
 from .optimizer import CannotCarry, SavedOptimizer
 from .param_mapping import ParamMapping

@@ -3,7 +3,7 @@
 import json
 
 from ..families.architecture import Architecture
-from ..results.record import SavedBy
+from ..results.resumption import SavedBy
 
 
 def script_lines(source: Architecture, target: Architecture, out: str, saved_by: SavedBy, resumes: bool) -> list[str]:

@@ -16,7 +16,7 @@ from ..checkpoint.weights import Weights
 from ..engine.model import Model
 from ..families.architecture import Architecture
 from ..files import write_json
-from ..results.record import SavedBy
+from ..results.resumption import SavedBy
 from .param_mapping import wrapper_prefix
 from .storage import write_pickle, write_sharded
 

@@ -1,4 +1,4 @@
-"""Activations a dataset from the Hugging Face Hub, or from the folder that `save_to_disk` wrote."""
+"""Stream a dataset from the Hugging Face Hub, or from the folder that `save_to_disk` wrote."""
 
 import re
 from collections.abc import Callable, Iterator

@@ -1,0 +1,7 @@
+"""What every result is."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(frozen=True)
