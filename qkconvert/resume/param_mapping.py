@@ -14,11 +14,16 @@ class ParamMapping:
     """Parameters are in the order of `parameters()`, where tied weights come once and experts are fused."""
 
     def __init__(self, source: Architecture, target: Architecture) -> None:
+        self.source_architecture, self.target_architecture = source, target
         self.source, self.target = ({n: p.shape for n, p in a.skeleton.named_parameters()} for a in (source, target))
         self.origins: dict[str, TensorTransform] = {}
         for name in self.source:
             self.origins |= source.derive(name) or {name: TensorTransform(name)}
         self.new = [name for name in self.target if name not in self.origins]  # the gains, and any biases
+
+    def source_of(self, name: str) -> str:
+        """The source's parameter that this one is made from or, if it is new, trains together with."""
+        return self.origins[name if name in self.origins else parent(name)].source
 
     def peers(self, name: str) -> list[str]:
         """The old parameters of its layer that a training script would treat like this new one."""

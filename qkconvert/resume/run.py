@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.folder import Checkpoint
+from ..checkpoint.training_state import CannotCarry
 from ..engine.conversion import Converted
 from ..families.architecture import Architecture
 from ..files import read_json, write_json
 from ..results.resumption import Resumption, SavedBy
-from .moments import Moments
-from .optimizer import CannotCarry, SavedOptimizer
+from .carry import Carry, Hints
+from .formats import Format
+from .formats.torch_optim import FsdpSharded, TorchSave
 from .param_mapping import ParamMapping
 from .script import script_lines
 from .weights import resume_files, write_resume_files
@@ -30,6 +32,10 @@ _COPIED = {  # these say nothing of the parameters, so they are not even opened
 _DEEPSPEED = r"[^/]+/[^/]*_(optim|model)_states\.pt"
 _LEFT = r"([^/]*optim[^/]*|scheduler_\d+|(pytorch_)?model_\d+)\.(pt|pth|bin|safetensors)|optimizer_\d+/\.metadata"
 _AFRESH = "Start a new run from the output, with a new warm-up."
+_DECAYED = (
+    "The optimizer decays the model's norms, so it will decay the new gains too, which flattens attention. To "
+    "spare them, load the checkpoint in your script and call qkconvert.patch(..., optimizer=optimizer) instead."
+)
 _CUSTOM = (
     "The objects registered with accelerate are copied as they are. If one holds weights, as an EMA does, reset it."
 )
@@ -43,7 +49,8 @@ class SavedRun:
         self._entries = {file.partition("/")[0] for file in source.location.sizes}
         self._optimizer_file = next((name for name in _OPTIMIZERS if name in self._entries), None)
         self._mapping = ParamMapping(source.architecture, target)
-        self._optimizer: SavedOptimizer | None = None
+        self._format: Format | None = None
+        self._carry: Carry | None = None
         self.warnings: list[str] = []
         self.exists = bool(self._optimizer_file or self._files(_DEEPSPEED) or self._files(_COPIED["random state"]))
         if self.exists and source.location.repo:  # several times the model, which few who name a repository want
@@ -66,13 +73,13 @@ class SavedRun:
 
     def write_state(self, folder: Path, converted: Converted) -> None:
         self._write_counters(folder)
-        if self._optimizer and self._optimizer_file:
-            self._optimizer.write(folder / self._optimizer_file, Moments(self._mapping, self._target, converted))
+        if self._format and self._carry:
+            self._format.write(self._carry.apply(converted), folder)
 
     def copy_state(self, written: Path, folder: Path) -> None:
         """From a folder that `write_state` filled."""
         self._write_counters(folder)
-        if self._optimizer and (name := self._optimizer_file):
+        if self._carry and (name := self._optimizer_file):
             (shutil.copytree if (written / name).is_dir() else shutil.copyfile)(written / name, folder / name)
 
     def write_weights(self, folder: Path) -> None:
@@ -84,19 +91,25 @@ class SavedRun:
         if not self.exists:
             return None
         carried = ["step and place in the data"] * (self._saved_by == "trainer")
-        carried += ["optimizer's moments"] * bool(self._optimizer and self._optimizer.states)
+        carried += ["optimizer's moments"] * bool(self._carry and self._carry.outcome.carried)
         carried += [part for part, pattern in _COPIED.items() if self._files(pattern)]
         return Resumption(
             saved_by=self._saved_by,
             step=self._step,
-            carried=[part for part in carried if self._optimizer or part != "schedule"],
+            carried=[part for part in carried if self._carry or part != "schedule"],
             script=script_lines(self._source.architecture, self._target, self._out, self._saved_by, self._can_resume),
         )
 
     def _look_at_optimizer(self) -> None:
         try:
-            self._optimizer = self._read_optimizer()
-            self.warnings += self._optimizer.warnings
+            self._format = self._find_format()
+            self._carry = Carry(self._format.read(), self._mapping, Hints(self._folder))
+            for restart in self._carry.outcome.restarts:
+                self.warnings.append(
+                    f"The optimizer's moments will start afresh: {restart.cause}. The rest is carried. {restart.remedy}"
+                )
+            if self._carry.outcome.decays_gains:
+                self.warnings.append(_DECAYED)
         except CannotCarry as error:
             then = "the run can't be resumed"
             if self._can_resume and self._saved_by == "trainer":
@@ -112,9 +125,10 @@ class SavedRun:
         if self._files(_COPIED["registered objects"]):
             self.warnings.append(_CUSTOM)
 
-    def _read_optimizer(self) -> SavedOptimizer:
+    def _find_format(self) -> Format:
         if self._optimizer_file:
-            return SavedOptimizer.read(self._folder / self._optimizer_file, self._mapping)
+            path = self._folder / self._optimizer_file
+            return TorchSave(path) if path.suffix else FsdpSharded(path)
         if self._files(_DEEPSPEED):
             stopped = f" This one stopped at step {self._step:,}." if self._step else ""
             raise CannotCarry("its moments and fp32 weights are in DeepSpeed's partitions", _AFRESH + stopped)
@@ -135,7 +149,7 @@ class SavedRun:
         return self._files("|".join(_COPIED.values())) if self.exists else []
 
     def _tensor_bytes(self) -> list[int]:
-        return self._optimizer.tensor_bytes() if self._optimizer else []
+        return self._carry.tensor_bytes() if self._carry else []
 
     @cached_property
     def _trainer_state(self) -> dict[str, Any]:
@@ -160,4 +174,4 @@ class SavedRun:
 
     @property
     def _can_resume(self) -> bool:
-        return bool(self._optimizer) or (self._saved_by == "trainer" and not self._files(_DEEPSPEED))
+        return bool(self._carry) or (self._saved_by == "trainer" and not self._files(_DEEPSPEED))
