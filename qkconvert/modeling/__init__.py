@@ -10,7 +10,6 @@ from . import modeling_qknorm, modeling_qknorm_added
 
 __all__: list[str] = []
 
-SOURCE_FILE = Path(modeling_qknorm.__file__)
 _AUTO_CLASSES = {
     "AutoConfig": "Config",
     "AutoModel": "Model",
