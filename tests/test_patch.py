@@ -99,6 +99,17 @@ def test_an_interrupted_patch_leaves_the_model_as_it_was(source_of, monkeypatch,
     assert torch.equal(tiny.logits(model), logits)
 
 
+def test_a_fit_that_fails_its_check_is_not_installed(capsys):
+    model = tiny.model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    before, members = state(model), list(map(id, optimizer.param_groups[0]["params"]))
+    report = patch(model, optimizer=optimizer, max_kl=0)
+    assert not report.passed
+    assert state(model) == before
+    assert list(map(id, optimizer.param_groups[0]["params"])) == members
+    assert "The model is left unchanged" in capsys.readouterr().err
+
+
 def already_patched(model):
     patch(model)
     return model

@@ -77,7 +77,7 @@ def _is_offloaded(module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def install(model: PreTrainedModel, target: Architecture, tensors: Mapping[str, Tensor]) -> None:
+def turn_into(model: PreTrainedModel, target: Architecture, tensors: Mapping[str, Tensor]) -> None:
     """`tensors` are those that change. Modules and parameters that the target has too keep their identity."""
     twin = target.skeleton
     twin.config._experts_implementation = model.config._experts_implementation

@@ -1,5 +1,7 @@
-"""Give a loaded model QK-norm, in place."""
+"""Give a loaded model QK-norm in place, in three steps: fit, judge, install."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -10,9 +12,10 @@ from ..checkpoint.folder import Name, check_vocabulary
 from ..checkpoint.identity import describe
 from ..checkpoint.tensors import LiveTensors
 from ..devices import choose_device, plain_torch
-from ..engine.conversion import Conversion
+from ..engine.conversion import Conversion, Converted
 from ..engine.model import Model
 from ..errors import InputError
+from ..families.architecture import Architecture
 from ..families.translation import converted_fields
 from ..files import scratch_folder
 from ..images.selection import select
@@ -20,8 +23,9 @@ from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
 from ..progress import warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer
+from ..text.selection import Corpus
 from .advice import with_warnings
-from .live import check_patchable, install, origins, split_processor
+from .live import check_patchable, origins, split_processor, turn_into
 
 
 def patch(
@@ -42,8 +46,8 @@ def patch(
 ) -> Report:
     """Add QK-norm to a loaded model, and return the self-check.
 
-    The arguments are those of `convert`; `device` defaults to the model's. The model is changed only at the very end,
-    and is as it was if this raises. So is `optimizer`, which otherwise goes on working, with the new gains in it.
+    The arguments are those of `convert`; `device` defaults to the model's. If the check fails (`passed` is False) or
+    this raises, the model is as it was. So is `optimizer`, which otherwise goes on working, with the new gains in it.
     For a vision-language model, pass its processor as the `tokenizer`.
     """
     text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
@@ -57,21 +61,53 @@ def patch(
     device = choose_device(device or next(architecture.layers_of(model)[0].parameters()).device)
 
     with plain_torch(device), scratch_folder() as scratch:
-        with without_target("The model"):
-            fields = converted_fields(architecture, architecture.config.to_diff_dict(), style, options.bias)
         corpus = select(tokenizer, architecture, options, lambda: origins(model, tokenizer), processor).for_fit()
         for warning in corpus.warnings:
             warn(warning)
-
-        source = Model(architecture, LiveTensors(model), device)
-        origin = describe(model.name_or_path, None, architecture, source.tensors)
-        converted = Conversion(source, resolve(fields), corpus, options, scratch).run(origin)
-        report = with_warnings(converted.report, corpus.warnings, 'patch(model, tokenizer, max_logit="auto")')
-        for failure in report.failures():
-            warn(failure)
-        target = resolve(fields | converted.config_notes())
-        attach = live_optimizer.prepare(architecture, target, converted) if live_optimizer else None
-        install(model, target, converted.changes())
-        if attach:
-            attach(model)
+        fitted = fit(model, architecture, corpus, options, device, scratch)
+        report = judge(fitted, corpus)
+        if report.passed:
+            install(model, fitted, live_optimizer)
     return report
+
+
+@dataclass(frozen=True)
+class LiveFit:
+    """A conversion that waits to be installed. It reads from the model and from the fit's scratch folder."""
+
+    source: Architecture
+    target: Architecture
+    converted: Converted
+
+
+def fit(
+    model: PreTrainedModel,
+    architecture: Architecture,
+    corpus: Corpus,
+    options: FitOptions,
+    device: torch.device,
+    scratch: Path,
+) -> LiveFit:
+    """Convert the model's weights into `scratch`. The model is only read."""
+    with without_target("The model"):
+        fields = converted_fields(architecture, architecture.config.to_diff_dict(), options.style, options.bias)
+    source = Model(architecture, LiveTensors(model), device)
+    origin = describe(model.name_or_path, None, architecture, source.tensors)
+    converted = Conversion(source, resolve(fields), corpus, options, scratch).run(origin)
+    return LiveFit(architecture, resolve(fields | converted.config_notes()), converted)
+
+
+def judge(fitted: LiveFit, corpus: Corpus) -> Report:
+    """Return the fit's report, and say why if it failed."""
+    report = with_warnings(fitted.converted.report, corpus.warnings, 'patch(model, tokenizer, max_logit="auto")')
+    if not report.passed:
+        warn(f"The model is left unchanged, because the conversion failed its check. {' '.join(report.failures())}")
+    return report
+
+
+def install(model: PreTrainedModel, fitted: LiveFit, optimizer: LiveOptimizer | None) -> None:
+    """Change the model and its optimizer together, or raise and change neither."""
+    attach = optimizer.prepare(fitted.source, fitted.target, fitted.converted) if optimizer else None
+    turn_into(model, fitted.target, fitted.converted.changes())
+    if attach:
+        attach(model)
