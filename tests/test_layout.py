@@ -47,3 +47,25 @@ def test_the_fit_and_the_saved_modeling_files_stand_alone():
         assert {module_of(file)[0] for file in imports(path)} <= {"fit"}
     for path in (ROOT / "qkconvert" / "modeling").glob("modeling_*.py"):
         assert {module_of(file)[-1].partition("_")[0] for file in imports(path)} <= {"modeling"}
+
+
+def compared_values(path):
+    """Whatever a file compares, or tests the start or end of."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Compare):
+            yield from (node.left, *node.comparators)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("startswith", "endswith"):
+            yield from (node.func.value, *node.args)
+
+
+OUTSIDE_FAMILIES = [path for path in FILES if module_of(path)[0] not in ("families", "modeling")]
+
+
+def test_only_families_tests_a_model_type():
+    found = [
+        f"{path.name}:{value.lineno}"
+        for path in OUTSIDE_FAMILIES
+        for value in compared_values(path)
+        if "model_type" in ast.unparse(value)
+    ]
+    assert found == []

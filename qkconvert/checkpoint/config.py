@@ -1,17 +1,16 @@
 """From the keys of a config.json to a checked architecture."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
 
 from ..errors import InputError, first_line
 from ..families.architecture import Architecture
 from ..families.family import NoTargetError, RawConfig
+from ..families.loading import load_config
 from ..families.refusals import SUPPORTED
-from ..families.translation import translate
+from ..families.translation import allows_partial_rope, translate
 from ..files import read_json
 from .layouts import refuse_other_layouts
 from .location import Location
@@ -50,7 +49,7 @@ def resolve(raw: RawConfig, name: str = "the model") -> Architecture:
         _check_sizes(part if isinstance(part, dict) else {}, name)
     with without_target(name):
         try:
-            architecture = Architecture(_config(raw))
+            architecture = Architecture(load_config(raw))
             _check_geometry(architecture)
         except NoTargetError:
             raise
@@ -74,29 +73,10 @@ def _check_sizes(raw: RawConfig, name: str) -> None:
             raise InputError(f"{key} of {name} is {value!r:.40}, not a whole number from 1 to {limit:,}.", _FIX)
 
 
-def _config(raw: RawConfig) -> PreTrainedConfig:
-    fields = {key: copy.deepcopy(value) for key, value in raw.items() if not key.startswith("_")}
-    kind = fields.pop("model_type")
-    if kind == "mistral" and "layer_types" in fields:  # as AutoConfig.from_pretrained does
-        kind = "ministral"
-    for key in ("attn_implementation", "dtype", "torch_dtype"):  # the tensors say what their dtype is
-        fields.pop(key, None)
-    text = fields.get("text_config") or fields
-    heads, width = text.get("num_attention_heads"), text.get("hidden_size")
-    if not (text.get("model_type", kind) == "llama" and text.get("head_dim") and heads and width and width % heads):
-        return AutoConfig.for_model(kind, **fields)
-    # transformers 5 wants Llama's heads to divide its width, although with a head_dim nothing depends on that.
-    text["hidden_size"] = heads * text["head_dim"]
-    config = AutoConfig.for_model(kind, **fields)
-    config.get_text_config().hidden_size = width
-    return config
-
-
 def _check_geometry(architecture: Architecture) -> None:
     config, decoder = architecture.text, architecture.skeleton.get_decoder()
-    if not (
-        architecture.family.target or (architecture.is_plain_decoder and architecture.is_target)
-    ):  # it is only measured, by its own code
+    is_converted = architecture.is_plain_decoder and architecture.is_target
+    if not (architecture.family.target or is_converted):  # it is only measured, by its own code
         return
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
@@ -112,6 +92,6 @@ def _check_geometry(architecture: Architecture) -> None:
     if "num_experts" in fields and not 1 <= config.num_experts_per_tok <= fields["num_experts"]:
         raise ValueError("num_experts_per_tok must be between 1 and the number of experts")
     cos, _ = type(decoder.rotary_emb)(config)(torch.zeros(1), torch.arange(2)[None])
-    may_be_partial = fields["model_type"] in ("glm4_moe", "qwen3_next")
-    if not cos.isfinite().all() or not (cos.shape[-1] == architecture.head_dim or may_be_partial):
-        raise ValueError("its RoPE settings don't give a finite turn to every channel of a head")
+    rotates_whole_head = cos.shape[-1] == architecture.head_dim
+    if not cos.isfinite().all() or not (rotates_whole_head or allows_partial_rope(fields)):
+        raise ValueError("its RoPE settings don't rotate every channel of a head by a finite angle")

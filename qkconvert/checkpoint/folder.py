@@ -1,20 +1,23 @@
 """An opened checkpoint, whose config, tensors and tokenizer are known to agree."""
 
+import copy
 import math
 import os
 from collections import Counter
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
-from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.family import RawConfig
+from ..families.loading import has_stock_config
+from ..families.names import is_output_bias
 from ..families.refusals import refuse_unconvertible, text_type, without_quantization
 from ..families.table import TARGETS
 from ..results.record import RECORD_FILE, Report, Source, read_record
@@ -33,10 +36,22 @@ from .weights import Entry, Weights, weight_files
 Role = Literal["source", "converted", "either", "any"]
 Name = str | os.PathLike[str]
 _LEFTOVER = "The weights are floats, so the config's quantization_config is a leftover. It is left out."
+_UNSEEN = "The weights are pickled, so their names, shapes and dtype can't be checked until they are downloaded."
+_Stored = TypeVar("_Stored", Weights, Merged)
 
 
-@dataclass
+class Listing(NamedTuple):
+    """A checkpoint's tensors, checked against its config."""
+
+    weights: Weights  # as they are stored: for an adapter, its base's
+    tensors: Weights | Merged  # what the model computes with
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Checkpoint:
+    """It never changes. A method that learns something new returns another checkpoint."""
+
     location: Location  # of the whole model's weights: for an adapter, its base
     raw_config: RawConfig
     architecture: Architecture
@@ -45,7 +60,8 @@ class Checkpoint:
     config_location: Location
     trust_remote_code: bool
     adapter: Adapter | None = None
-    notes: list[str] = field(default_factory=list)  # what opening it found that the user should know
+    config_warnings: tuple[str, ...] = ()
+    settled: Listing | None = None  # takes the place of what the files' headers list
 
     @property
     def given(self) -> Location:
@@ -69,24 +85,18 @@ class Checkpoint:
     def folders(self) -> list[Path]:
         return [location.folder for location in self.locations]
 
-    @cached_property
+    @property
     def weights(self) -> Weights:
-        """The stored tensors, checked against the config."""
-        architecture = self.architecture
-        with self.adapter.blaming_base() if self.adapter else nullcontext():
-            weights = Weights(self.location, architecture.name_of, self._entry_file)
-            self.notes += check_duplicate_weights(weights) if weights.entry_file and not self._entry_file else []
-            check_saved_whole(self.location.name, weights.entries)
-        if self._is_tied and architecture.embedding not in weights and architecture.head in weights.entries:
-            weights.entries[architecture.embedding] = weights.entries.pop(architecture.head)
-        if not self.adapter:  # which may bring a head or a larger embedding, so the merge is checked instead
-            check_tensors(self.name, architecture, weights.entries)
-        return weights
+        return self._listing.weights
 
-    @cached_property
+    @property
     def tensors(self) -> Weights | Merged:
-        """What the model computes with."""
-        return Merged(self.weights, self.adapter, self.architecture) if self.adapter else self.weights
+        return self._listing.tensors
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should know about its files."""
+        return [*self.config_warnings, *self._listing.warnings]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -106,7 +116,7 @@ class Checkpoint:
 
     @property
     def stores_output_bias(self) -> bool:
-        return f"{self.architecture.attention_path(0)}o_proj.bias" in self.weights
+        return any(map(is_output_bias, filter(self.architecture.is_in_layers, self.weights.entries)))
 
     def record(self) -> Report | None:
         return read_record(self.given.fetch(RECORD_FILE)) if RECORD_FILE in self.given.sizes else None
@@ -120,18 +130,27 @@ class Checkpoint:
         return source.model_copy(update=borrowed | base)
 
     def with_weights_in(self, folder: Path) -> "Checkpoint":
-        return replace(self, location=locate(folder))
+        return replace(self, location=locate(folder), settled=None)
 
-    def fetch(self) -> None:
-        """Download the weights, and settle what their headers can't tell."""
-        self.tensors  # noqa: B018 - their headers are checked first
+    def fetched(self) -> "Checkpoint":
+        """The checkpoint with its weights downloaded, and its head known to be tied or not.
+
+        transformers ties a stored head only if it equals the embedding, which the headers can't tell.
+        """
         for location, file in self.weight_files():
             location.fetch(file)
-        if self._is_tied:
-            self._settle_head(self.weights)
-            if self.adapter:  # only now is it known what the base shares
-                self.tensors = Merged(self.weights, self.adapter, self.architecture)
-                self._settle_head(self.tensors)
+        checkpoint = self
+        if checkpoint._stores_tied_head(checkpoint.weights):
+            if checkpoint._repeats_embedding(checkpoint.weights):
+                checkpoint = checkpoint._with_weights(checkpoint._without_head(checkpoint.weights))
+            else:
+                checkpoint = checkpoint._untied()._with_weights(checkpoint.weights)
+        if checkpoint._stores_tied_head(checkpoint.tensors):  # the adapter gave the head a tensor of its own
+            if not checkpoint._repeats_embedding(checkpoint.tensors):
+                return checkpoint._untied()
+            tensors = checkpoint._without_head(checkpoint.tensors)
+            return replace(checkpoint, settled=checkpoint._listing._replace(tensors=tensors))
+        return checkpoint
 
     def weight_files(self) -> list[tuple[Location, str]]:
         parts = [self.weights, *([self.adapter.weights] if self.adapter else [])]
@@ -143,32 +162,66 @@ class Checkpoint:
             location.check_unchanged()
 
     def file_stamps(self) -> dict[str, list[int]]:
-        """Changes whenever the weights do, at no cost."""
-        files = self.weight_files() + [(self.given, SETTINGS_FILE)] * bool(self.adapter)  # it holds the scale
-        stats = {file: location.fetch(file).stat() for location, file in files}
-        return {file: [stat.st_size, stat.st_mtime_ns] for file, stat in stats.items()}
+        """Each weight file's size and time of writing, which another machine sees alike."""
+        files = self.weight_files()
+        if self.adapter:
+            files.append((self.given, SETTINGS_FILE))  # it holds the scale
+        stamps = {file: location.stamp(file) for location, file in files}
+        return {file: [stamp.size, stamp.written_ns] for file, stamp in stamps.items()}
 
-    def assume_unseen_weights(self) -> bool:
-        """For a dry run. Pickled files have no headers, so if they are still on the hub, take the config's word."""
+    def for_dry_run(self) -> "Checkpoint":
+        """The checkpoint as far as it is known with no download.
+
+        Pickled files have no headers, so if they are still on the hub, the config's word is taken for their tensors.
+        """
         files, _ = weight_files(self.location, self._entry_file)
-        if all(file.endswith(".safetensors") or self.location.is_fetched(file) for file in files):
-            return False
+        if not self.location.repo or all(f.endswith(".safetensors") or self.location.is_fetched(f) for f in files):
+            return self
         shapes = expected_shapes(self.architecture)
-        is_wide = sum(self.location.sizes[file] for file in files) > 3 * sum(map(math.prod, shapes.values()))
+        bytes_per_weight = sum(self.location.sizes[file] for file in files) / sum(map(math.prod, shapes.values()))
         narrow = torch.bfloat16 if self.stated_dtype == "bfloat16" else torch.float16
-        dtype = torch.float32 if is_wide else narrow
+        dtype = torch.float32 if bytes_per_weight > 3 else narrow
         entries = {name: Entry(shape, dtype, files[0], name) for name, shape in shapes.items()}
-        self.weights = Weights.assumed(self.location, files, entries)
-        return True
+        weights = Weights.assumed(self.location, files, entries)
+        return replace(self, settled=Listing(weights, self._merged(weights), (_UNSEEN,)))
 
-    def _settle_head(self, tensors: Weights | Merged) -> None:
-        """transformers ties a stored head only if it equals the embedding."""
+    @cached_property
+    def _listing(self) -> Listing:
+        if self.settled:
+            return self.settled
+        architecture, warnings = self.architecture, []
+        with self.adapter.blaming_base() if self.adapter else nullcontext():
+            weights = Weights(self.location, architecture.name_of, self._entry_file)
+            if weights.entry_file and not self._entry_file:
+                warnings = check_duplicate_weights(weights)
+            check_saved_whole(self.location.name, weights.entries)
+        if self._is_tied and architecture.embedding not in weights and architecture.head in weights.entries:
+            weights.entries[architecture.embedding] = weights.entries.pop(architecture.head)
+        if not self.adapter:  # which may bring a head or a larger embedding, so the merge is checked instead
+            check_tensors(self.name, architecture, weights.entries)
+        return Listing(weights, self._merged(weights), tuple(warnings))
+
+    def _merged(self, weights: Weights) -> Weights | Merged:
+        return Merged(weights, self.adapter, self.architecture) if self.adapter else weights
+
+    def _with_weights(self, weights: Weights) -> "Checkpoint":
+        return replace(self, settled=Listing(weights, self._merged(weights), self._listing.warnings))
+
+    def _stores_tied_head(self, tensors: Weights | Merged) -> bool:
+        return self._is_tied and self.architecture.head in tensors.entries
+
+    def _repeats_embedding(self, tensors: Weights | Merged) -> bool:
         head, embedding = self.architecture.head, self.architecture.embedding
-        if self._is_tied and head in tensors.entries:
-            if all(map(torch.equal, tensors.row_blocks(head), tensors.row_blocks(embedding))):
-                del tensors.entries[head]
-            else:
-                self.config.tie_word_embeddings = self.architecture.text.tie_word_embeddings = False
+        assert head
+        return all(map(torch.equal, tensors.row_blocks(head), tensors.row_blocks(embedding)))
+
+    def _without_head(self, tensors: _Stored) -> _Stored:
+        headless = copy.copy(tensors)
+        headless.entries = {name: entry for name, entry in tensors.entries.items() if name != self.architecture.head}
+        return headless
+
+    def _untied(self) -> "Checkpoint":
+        return replace(self, architecture=self.architecture.untied(), settled=self._listing)
 
     @property
     def _is_tied(self) -> bool:
@@ -198,16 +251,24 @@ def open_checkpoint(
         stated = read_config(config_location)
         raw = without_quantization(stated, location.name)
         _check_role(raw, location.name, role, trust_remote_code)
-    notes = [_LEFTOVER] * (raw is not stated)
+    warnings = [] if raw is stated else [_LEFTOVER]
     if adapter:
         raw = adapter.config_over(raw)
-        notes += adapter.warnings(raw)
+        warnings += adapter.warnings(raw)
     architecture = _usable_architecture(raw, location, role)
     tokenizer_location = _tokenizer_location(given, location) if tokenizer is None else _fallback(tokenizer)
     loaded = load_tokenizer(tokenizer_location, architecture.config, trust_remote_code)
     check_vocabulary(loaded, architecture.text)
     return Checkpoint(
-        location, raw, architecture, loaded, tokenizer_location, config_location, trust_remote_code, adapter, notes
+        location,
+        raw,
+        architecture,
+        loaded,
+        tokenizer_location,
+        config_location,
+        trust_remote_code,
+        adapter,
+        tuple(warnings),
     )
 
 
@@ -245,7 +306,7 @@ def _check_role(raw: RawConfig, name: str, role: Role, trust_remote_code: bool) 
     is_target = text_type(raw, name) in TARGETS
     if role == "converted" and not is_target:
         raise InputError(f"{name} is not a converted model.", "Pass a folder that qkconvert wrote.")
-    if role == "source" or (not is_target and (role == "either" or raw["model_type"] not in CONFIG_MAPPING)):
+    if role == "source" or (not is_target and (role == "either" or not has_stock_config(raw))):
         refuse_unconvertible(raw, name)
     if trust_remote_code and raw.get("auto_map") and not is_target and role != "any":
         cause = f"{name} has its own model code (auto_map), which a converted model can't keep."

@@ -9,19 +9,18 @@ from ..families.architecture import Architecture
 from ..results.record import Source
 from .tensors import Tensors
 
-_PROJECTIONS = [f"{module}.{part}" for module in ("q_proj", "k_proj", "qkv_proj") for part in ("weight", "bias")]
-
 
 def describe(name: str, revision: str | None, architecture: Architecture, tensors: Tensors) -> Source:
-    """For the record: a digest of the q and k weights, which are proved finite on the way."""
+    """The source for the record, with a digest of its q and k weights. Raises if those aren't finite."""
     digest = hashlib.sha256()
     for layer in range(architecture.depth):
-        for part in _PROJECTIONS:
-            if (key := architecture.attention_path(layer) + part) in tensors:
-                tensor = tensors.read(key)
-                if not tensor.isfinite().all():
-                    raise InputError(f"{key} holds NaN or infinity.", "Use a checkpoint from before it diverged.")
-                digest.update(_bytes(tensor[::8].to(tensors.entries[key].dtype)))  # a merge, as it would be saved
+        for key in architecture.qk_tensor_names(layer):
+            if key not in tensors:
+                continue
+            tensor = tensors.read(key)
+            if not tensor.isfinite().all():
+                raise InputError(f"{key} holds NaN or infinity.", "Use a checkpoint from before it diverged.")
+            digest.update(_bytes(tensor[::8].to(tensors.entries[key].dtype)))  # a merge, as it would be saved
     model_type = architecture.config.model_type
     return Source(name=name, revision=revision, model_type=model_type, digest=digest.hexdigest()[:16])
 

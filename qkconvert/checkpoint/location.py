@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -20,13 +21,22 @@ _DEPTH = 2  # levels of subfolders that are listed
 _MAX_ENTRIES = 20_000  # a subfolder with more holds data or logs, not a part of the model
 
 
+class Stamp(NamedTuple):
+    """What changes when a file does. A copy can keep the first two fields, but not the others."""
+
+    size: int
+    written_ns: int
+    changed_ns: int
+    inode: int
+
+
 @dataclass(frozen=True)
 class Location:
     folder: Path  # for a repository, its snapshot in the hub cache
     sizes: dict[str, int]  # bytes of every file, fetched or not, by relative name
     repo: str | None = None
     revision: str | None = None
-    _stamps: dict[str, tuple[int, ...] | None] = field(default_factory=dict, init=False, compare=False)
+    _stamps: dict[str, Stamp] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -48,18 +58,21 @@ class Location:
             )
         return self.folder / file
 
+    def stamp(self, file: str) -> Stamp:
+        self.fetch(file)
+        return self._stamps[file]
+
     def check_unchanged(self) -> None:
         for file in list(self._stamps):
             self.fetch(file)
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """A copy can keep a file's size and time of writing, but not its inode and time of change."""
+def _stamp(path: Path) -> Stamp:
     try:
         stat = path.stat()
-    except OSError:
-        return None
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+    except OSError:  # whoever reads it will say why
+        return Stamp(0, 0, 0, 0)
+    return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:

@@ -14,13 +14,12 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerBase, Qwen2Tokenizer, TokenizersBackend
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
+from ..families.loading import has_llama_tokenizer_in_4
 from ..files import read_json
 from .tokenizer_probes import probe_texts
 
 SETTINGS_FILE = "tokenizer_config.json"
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
-# Where the files name no class, transformers 4 gives these types Llama's, and the others the same one as 5 does.
-_LLAMA_CLASS_IN_4 = {"llama", "llava", "ministral", "mistral", "mistral3", "mixtral", "phi3"}
 _BYTE_LEVEL_CLASSES = (GPT2Tokenizer, Qwen2Tokenizer)
 
 
@@ -42,7 +41,7 @@ class TokenizerVariants:
             folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
         )
         named = read_settings(folder).get("tokenizer_class") or getattr(config, "tokenizer_class", None)
-        usual = "LlamaTokenizer" if getattr(config, "model_type", None) in _LLAMA_CLASS_IN_4 else type(in_5).__name__
+        usual = "LlamaTokenizer" if has_llama_tokenizer_in_4(config) else type(in_5).__name__
         return cls(in_5, in_5, named or usual)
 
     @classmethod

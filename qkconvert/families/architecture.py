@@ -15,6 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .family import Family, NoTargetError, TensorTransform, head_size
+from .names import QK_PROJECTIONS
 from .table import SOURCES, TARGETS
 from .targets import SLIDING
 from .tasks import task_of
@@ -55,6 +56,12 @@ class Architecture:
         )
         return model.eval().requires_grad_(False)
 
+    def untied(self) -> "Architecture":
+        """The same model, with a head apart from its embedding."""
+        config = copy.deepcopy(self.config)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return Architecture(config)
+
     @cached_property
     def skeleton(self) -> PreTrainedModel:
         """The modules without any weights, to look things up in."""
@@ -73,6 +80,11 @@ class Architecture:
     def attention_path(self, layer: int) -> str:
         return f"{self.layer_path(layer)}self_attn."
 
+    def qk_tensor_names(self, layer: int) -> list[str]:
+        """Every name that a tensor of this layer's q or k projection may have, in the order of a stored digest."""
+        path = self.attention_path(layer)
+        return [f"{path}{module}.{part}" for module in QK_PROJECTIONS for part in ("weight", "bias")]
+
     def layers_of(self, model: nn.Module) -> list[Any]:
         return list(model.get_submodule(f"{self.decoder_path}layers").children())
 
@@ -88,6 +100,10 @@ class Architecture:
     def class_ending_in(self, ending: str) -> str:
         """The name of its sibling for another task."""
         return re.sub(r"(For[A-Z]\w+|Model)$", ending, self.class_name)
+
+    def is_in_layers(self, name: str) -> bool:
+        """Whether this tensor lies in one of the decoder's layers."""
+        return name.startswith(f"{self.decoder_path}layers.")
 
     def is_outside_layers(self, name: str) -> bool:
         """Whether text needs this tensor, and it is small: all but the layers, the two large matrices and any tower."""

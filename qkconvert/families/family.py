@@ -47,6 +47,7 @@ class Family:
     # The most that a query is lengthened after its norm, beyond what RoPE does.
     query_stretch: Callable[[PreTrainedConfig], float] = lambda config: 1.0
     gain_offset: float = 0  # a norm stores its gain less this
+    allows_partial_rope: bool = False
 
 
 class NoTargetError(Exception):

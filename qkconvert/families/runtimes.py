@@ -92,6 +92,11 @@ def _has_experts(config: RawConfig) -> bool:
     return bool(config["model_type"] == "qwen3_moe")
 
 
+def keeps_its_chat_format(source_type: str) -> bool:
+    """Whether a server that goes by the converted architecture still picks the source's chat format."""
+    return source_type.startswith("qwen")
+
+
 def verdict(runtime: str, problems: list[str]) -> str:
     if runtime in _ONLY_READ:
         return f"{'; '.join(problems) or 'should run it'} (from its source code; not run)"

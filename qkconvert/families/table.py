@@ -102,9 +102,9 @@ SOURCES = {
 TARGETS = {
     "qwen3": Family("Qwen3"),
     "qwen3_moe": Family("Qwen3-MoE"),
-    "qwen3_next": Family("Qwen3-Next", gain_offset=1),
+    "qwen3_next": Family("Qwen3-Next", gain_offset=1, allows_partial_rope=True),
     "hy_v3": Family("HYV3"),
-    "glm4_moe": Family("GLM-4-MoE"),
+    "glm4_moe": Family("GLM-4-MoE", allows_partial_rope=True),
     "exaone_moe": Family("EXAONE-MoE", has_rope=lambda config, layer: config.layer_types[layer] == SLIDING),
     "qknorm": Family("Qwen3 with another style of norm"),
     "qknorm_moe": Family("Qwen3-MoE with another style of norm"),

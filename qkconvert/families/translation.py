@@ -5,6 +5,7 @@ from transformers import CONFIG_MAPPING
 from .. import modeling
 from .architecture import Architecture
 from .family import NoTargetError, RawConfig
+from .table import TARGETS
 from .targets import FULL, SLIDING
 from .tasks import LANGUAGE_MODEL, Task
 from .vision_language import OURS
@@ -22,6 +23,16 @@ _LABELS = ("id2label", "label2id", "num_labels", "problem_type", "classifier_dro
 def translate(source: Architecture) -> RawConfig:
     """The settings of the converted language model. A model that has its norms already keeps its own."""
     return source.family.target(source.text) if source.family.target else source.text.to_diff_dict()
+
+
+def allows_partial_rope(fields: RawConfig) -> bool:
+    """Whether the class of a translated config can leave some channels of a head unrotated."""
+    return TARGETS[fields["model_type"]].allows_partial_rope
+
+
+def needs_our_class(source: Architecture) -> bool:
+    """Whether no stock class with QK-norm is exact for this source."""
+    return not source.is_target and translate(source)["model_type"].startswith(OURS)
 
 
 def foreign_keys(source: Architecture, raw: RawConfig) -> RawConfig:

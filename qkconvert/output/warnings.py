@@ -1,8 +1,7 @@
 """What a user should know about a source that converts all the same."""
 
 from ..checkpoint.folder import Checkpoint
-from ..families.translation import foreign_keys, translate
-from ..families.vision_language import OURS
+from ..families.translation import foreign_keys, needs_our_class
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")
@@ -10,14 +9,14 @@ _NOTES = {"transformers.js_config", "unsloth_fixed", "unsloth_version"}  # confi
 
 
 def source_warnings(source: Checkpoint) -> list[str]:
-    architecture, tensors = source.architecture, source.tensors  # listing those adds to the notes
-    warnings = source.notes + _dtype_warning(source)
+    architecture, tensors = source.architecture, source.tensors
+    warnings = source.warnings + _dtype_warning(source)
     if not architecture.is_target and (keys := foreign_keys(architecture, source.raw_config).keys() - _NOTES):
         warnings.append(f"These config keys are carried over, but were not exercised: {', '.join(sorted(keys))}.")
     if source.raw_config.get("auto_map") and not architecture.is_target:
         family = architecture.family.title
         warnings.append(f"The source's own code (auto_map) was not run: it is converted as a stock {family}.")
-    if not architecture.is_target and translate(architecture)["model_type"].startswith(OURS):
+    if needs_our_class(architecture):
         warnings.append(
             f"No stock class with QK-norm is exact for {architecture.family.title}, so the output has its own modeling "
             "file. Load it with trust_remote_code=True, or after `import qkconvert.modeling`."
