@@ -9,7 +9,7 @@ import yaml
 from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location, is_repo_id
-from ..families.runtimes import runtime_problems, verdict
+from ..families.runtimes import keeps_its_chat_format, runtime_problems, verdict
 from ..progress import printable
 from ..results.record import RECORD_FILE, Report
 from .tables import Rows, fidelity_rows
@@ -53,7 +53,7 @@ def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) 
         "A LoRA adapter trained on the source loads on this model and is wrong, because q and k have changed. "
         "Convert the adapter instead, which merges it into the source first."
     ]
-    if not report.source.model_type.startswith("qwen"):
+    if not keeps_its_chat_format(report.source.model_type):
         cautions.append(
             "A server that picks its chat format or tool parser from the architecture will pick another model's. "
             f"Tell it to use the source's ({_text(report.source.model_type)})."

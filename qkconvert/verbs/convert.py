@@ -1,7 +1,7 @@
 """Write a checkpoint again with QK-norm."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -37,8 +37,6 @@ from ..results.record import Report, write_record
 from ..resume.run import SavedRun
 from ..text.selection import Corpus
 from .advice import rescue_command, with_warnings
-
-_UNSEEN = "The weights are pickled, so their names, shapes and dtype can't be checked until they are downloaded."
 
 
 def convert(
@@ -80,13 +78,14 @@ def convert(
 
     with plain_torch(device):
         checkpoint = open_checkpoint(source, "source" if max_logit is None else "either", **opening)
+        checkpoint = checkpoint.for_dry_run() if dry_run else checkpoint
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
         healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options.data) if healing else None
         rescue = rescue_command(str(source), str(out), options.model_dump(exclude_defaults=True) | opening)
         work = _Work(checkpoint, options, corpus, device, healing_plan, rescue, str(out))
 
-        plan = work.plan(path, dry_run)
+        plan = work.plan(path)
         for warning in plan.warnings:
             warn(warning)
         if dry_run:
@@ -95,7 +94,7 @@ def convert(
             warn(problem)
 
         say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
-        checkpoint.fetch()
+        work = replace(work, source=checkpoint.fetched())
         fetch_auxiliary_files(checkpoint)
         with staged(path, work.job(healing_plan), overwrite) as stage:
             report = (
@@ -126,10 +125,9 @@ class _Work:
         with without_target(source.name):
             return converted_fields(source.architecture, source.raw_config, options.style, options.bias)
 
-    def plan(self, out: Path, dry_run: bool) -> Plan:
+    def plan(self, out: Path) -> Plan:
         source, corpus = self.source, self.corpus
-        unseen = [_UNSEEN] if dry_run and source.assume_unseen_weights() else []
-        fields, warnings = self.fields(), unseen + source_warnings(source) + self.run.warnings + corpus.warnings
+        fields, warnings = self.fields(), source_warnings(source) + self.run.warnings + corpus.warnings
         memory, scratch = layer_memory(source, corpus, self.device), conversion_scratch(source, corpus)
         memory, scratch = max(memory, self.run.memory_bytes), scratch + self.run.disk_bytes
         if self.healing_plan:

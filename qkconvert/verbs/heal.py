@@ -65,6 +65,7 @@ def heal(
             if dry_run:
                 return plan if is_main else None
 
+            student, source = student.fetched(), source.fetched()
             _check_teacher(student, source)
             models = {"model": fingerprint(student.tensors), "teacher": fingerprint(source.tensors)}
             job = Job(heals=True, models=models, asked=healing_plan.asked, resolved=healing_plan.resolved)
@@ -103,8 +104,6 @@ def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:
 
 
 def _check_teacher(student: Checkpoint, teacher: Checkpoint) -> None:
-    for checkpoint in (student, teacher):
-        checkpoint.fetch()
     record = student.record()
     if record and record.resume:
         warn("Healing leaves the training state behind. To keep it, convert the run's checkpoint with --heal.")

@@ -88,7 +88,7 @@ def _step(checkpoint: Checkpoint) -> int | None:
 
 
 def _model(checkpoint: Checkpoint, device: torch.device) -> Model:
-    checkpoint.fetch()
+    checkpoint = checkpoint.fetched()
     return Model(checkpoint.architecture, checkpoint.tensors, device)
 
 

@@ -51,8 +51,7 @@ def verify(
         original = open_source_of(model, model.record(), source, **opening)
         settings = changed_settings(original, model)
         windows = selector_for(original, options).for_evaluation()
-        for checkpoint in (original, model):
-            checkpoint.fetch()
+        original, model = original.fetched(), model.fetched()
 
         checked, scores = compare(original, model, windows, options, scratch, device)
         kinds = sorted({s.window.kind for s in scores})
