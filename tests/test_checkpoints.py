@@ -172,7 +172,7 @@ FAULTS = {
     "shard.safetensors is truncated": lambda folder: os.truncate(with_index(folder), 9000),
     "Git LFS pointer": with_file("model.safetensors", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
     "outside the model's folder": lambda folder: with_index(folder, "../source/shard.safetensors"),
-    "unsafe to load": with_pickled_code,
+    "more than named tensors": with_pickled_code,
     "has no weights": lambda folder: (folder / "model.safetensors").unlink(),
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "only GGUF": with_file("model.gguf", b"GGUF", instead_of="model.safetensors"),

@@ -268,7 +268,7 @@ def by_sorted_names(path):
         (Path.unlink, "has none of"),
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "truncated"),
         (lambda path: torch.save([1, 2], path), "not the state of a torch optimizer"),
-        (lambda path: torch.save(Trap(path.parent / "sprung"), path), "unsafe"),
+        (lambda path: torch.save(Trap(path.parent / "sprung"), path), "not the state of a torch optimizer"),
     ],
 )
 def test_what_is_lost_is_named(checkpoint, out, spoil, cause):

@@ -1,8 +1,6 @@
 """Weights by name, wherever they are: on disk, in a loaded model, or still to be worked out from others."""
 
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -10,22 +8,9 @@ from torch import Tensor, nn
 
 from ..families.architecture import Architecture
 from ..families.family import TensorTransform
+from .lazy import Lazy, Spec
 
 BLOCK_ROWS = 4096
-
-
-@dataclass(frozen=True)
-class Spec:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Spec":
-        return cls(tuple(tensor.shape), tensor.dtype)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Tensors:
@@ -50,7 +35,7 @@ class Tensors:
 class LiveTensors(Tensors):
     def __init__(self, model: nn.Module) -> None:
         self._tensors = model.state_dict()
-        self.entries = {name: Spec.of(tensor) for name, tensor in self._tensors.items()}
+        self.entries = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()}
 
     def read(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -59,12 +44,12 @@ class LiveTensors(Tensors):
 class Edited(Tensors):
     """`base` with some tensors added or replaced. Each is made when it is read."""
 
-    def __init__(self, base: Tensors, made: Mapping[str, tuple[Spec, Callable[[], Tensor]]]) -> None:
+    def __init__(self, base: Tensors, made: Mapping[str, Lazy]) -> None:
         self.base, self.made = base, made
-        self.entries = {**base.entries, **{name: spec for name, (spec, _) in made.items()}}
+        self.entries = {**base.entries, **made}
 
     def read(self, name: str) -> Tensor:
-        return self.made[name][1]() if name in self.made else self.base.read(name)
+        return self.made[name].load() if name in self.made else self.base.read(name)
 
     def row_blocks(self, name: str) -> Iterator[Tensor]:
         return super().row_blocks(name) if name in self.made else self.base.row_blocks(name)
@@ -86,10 +71,10 @@ class Translated(Edited):
         for name, how in self.derived.items():
             entry = source.entries[how.source]
             shape = how(torch.empty(entry.shape, device="meta")).shape
-            made[name] = Spec(tuple(shape), entry.dtype), partial(self._derive, name)
+            made[name] = Lazy(tuple(shape), entry.dtype, partial(self._derive, name))
         self.added_biases = _added_biases(source, architecture, target) if target else {}
         for name, spec in self.added_biases.items():
-            made[name] = spec, partial(torch.zeros, spec.shape, dtype=spec.dtype)
+            made[name] = Lazy(spec.shape, spec.dtype, partial(torch.zeros, spec.shape, dtype=spec.dtype))
         super().__init__(source, made)
         consumed = {how.source for how in self.derived.values()} - self.derived.keys()
         self.entries = {name: entry for name, entry in self.entries.items() if name not in consumed}

@@ -1,7 +1,7 @@
 """A checkpoint's tensors: listed from the files' headers, read one at a time, under their class's names."""
 
+import math
 import re
-import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -15,10 +15,11 @@ from ..errors import InputError, first_line
 from ..families.refusals import UNQUANTIZED
 from ..files import RESTORE, read_json
 from .layouts import refuse_other_layouts
-from .lazy import Lazy
+from .lazy import Lazy, Spec
 from .location import Location, hub_failures
+from .pickles import read_pickle
 from .sharded import FSDP_FULL, FSDP_SHARDED, METADATA_FILE, read_sharded_weights
-from .tensors import BLOCK_ROWS, Spec, Tensors
+from .tensors import BLOCK_ROWS, Tensors
 
 # In the order in which transformers prefers them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -44,8 +45,7 @@ class Weights(Tensors):
         self.entry_file = entry_file or next((file for file in ENTRY_FILES if file in location.sizes), None)
         self.files, listed = weight_files(location, entry_file)
         self.entries = {}
-        self._sharded: dict[str, Lazy] = {}
-        self._unmappable: dict[str, dict[str, Tensor]] = {}
+        self._lazy: dict[str, dict[str, Lazy]] = {}  # by file and key, for all formats but safetensors
         for file in self.files:
             for entry in self._list(file):
                 if not RECOMPUTED.search(entry.key):
@@ -64,25 +64,26 @@ class Weights(Tensors):
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
-        if entry.file == _SHARDED:
-            return self._sharded[entry.key].load()
-        if not entry.file.endswith(".safetensors"):
-            return self._unpickle(entry.file)[entry.key].detach().clone(memory_format=torch.contiguous_format)
+        if entry.file in self._lazy:
+            return self._lazy[entry.file][entry.key].load()
         with self._open(entry.file) as file:
             return file.get_tensor(entry.key)
 
     def row_blocks(self, name: str) -> Iterator[Tensor]:
         entry = self.entries[name]
-        if entry.file == _SHARDED:
+        lazy = self._lazy[entry.file][entry.key] if entry.file in self._lazy else None
+        if lazy and not lazy.stream:
             yield from super().row_blocks(name)
             return
-        for start in range(0, entry.shape[0], BLOCK_ROWS):
-            rows = slice(start, min(start + BLOCK_ROWS, entry.shape[0]))
-            if entry.file.endswith(".safetensors"):
-                with safe_open(self.location.fetch(entry.file), "pt") as file:  # mapped afresh, so pages don't add up
-                    block = file.get_slice(entry.key)[rows].clone()
+        rows, *others = entry.shape
+        width = math.prod(others)
+        for start in range(0, rows, BLOCK_ROWS):
+            stop = min(start + BLOCK_ROWS, rows)
+            if lazy:
+                block = lazy.flat(start * width, stop * width).load().view(stop - start, *others)
             else:
-                block = self._unpickle(entry.file)[entry.key][rows].detach().clone()
+                with safe_open(self.location.fetch(entry.file), "pt") as file:  # mapped afresh, so pages don't add up
+                    block = file.get_slice(entry.key)[start:stop].clone()
             yield block
 
     def _add(self, entry: Entry) -> None:
@@ -93,12 +94,9 @@ class Weights(Tensors):
         self.entries[name] = entry
 
     def _list(self, file: str) -> list[Entry]:
-        if file == _SHARDED:
-            self._sharded = read_sharded_weights(self.location.folder / FSDP_SHARDED)
-            return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in self._sharded.items()]
         if not file.endswith(".safetensors"):
-            tensors = self._unpickle(file).items()
-            return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in tensors]
+            self._lazy[file] = self._read_lazily(file)
+            return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in self._lazy[file].items()]
         if self.location.repo and not self.location.is_fetched(file):
             with hub_failures(self.location.repo):
                 header = hub.parse_safetensors_file_metadata(self.location.repo, file, revision=self.location.revision)
@@ -119,19 +117,16 @@ class Weights(Tensors):
         except (SafetensorError, OSError) as error:
             raise _damaged(path, error) from error
 
-    def _unpickle(self, file: str) -> dict[str, Tensor]:
-        if file in self._unmappable:
-            return self._unmappable[file]
+    def _read_lazily(self, file: str) -> dict[str, Lazy]:
+        if file == _SHARDED:
+            return read_sharded_weights(self.location.folder / FSDP_SHARDED)
         path = self.location.fetch(file)
-        mappable = zipfile.is_zipfile(path)
         try:
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-        except Exception as error:  # unpickling can raise anything
-            raise _damaged(path, error) from error
-        if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+            tensors = read_pickle(path)
+        except InputError as error:
+            raise _damaged(path, error.__cause__ or error) from error
+        if not isinstance(tensors, dict) or not all(isinstance(t, Lazy) for t in tensors.values()):
             raise InputError(f"{path} holds more than named tensors.", "Save the model again with save_pretrained.")
-        if not mappable:  # the format before torch 1.6 loads only whole, so keep the latest file
-            self._unmappable = {file: tensors}
         return tensors
 
 
@@ -165,7 +160,7 @@ def _no_weights(location: Location) -> InputError:
     return InputError(cause, "Pass a folder written by save_pretrained, or finish the download.")
 
 
-def _damaged(path: Path, error: Exception) -> InputError:
+def _damaged(path: Path, error: BaseException) -> InputError:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -173,7 +168,4 @@ def _damaged(path: Path, error: Exception) -> InputError:
         return InputError(f"Can't read {path}: {first_line(error)}.", "Check that it is there and readable.")
     if start.startswith(b"version https://git-lfs"):
         return InputError(f"{path} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in that folder.")
-    if "weights_only" in str(error):
-        cause = f"{path} is damaged, or holds Python objects that are unsafe to load."
-        return InputError(cause, "Download it again, or save the model as safetensors.")
     return InputError(f"{path} is truncated or damaged: {first_line(error)}.", RESTORE)

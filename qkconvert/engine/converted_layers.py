@@ -8,7 +8,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..checkpoint.tensors import Edited, Spec, Tensors
+from ..checkpoint.lazy import Lazy
+from ..checkpoint.tensors import Edited, Tensors
 from ..checkpoint.weights import DTYPES
 from ..families.architecture import Architecture
 from ..fit.maps import RowMap
@@ -28,7 +29,7 @@ class ConvertedLayers:
         for path in (self._path("tensors", layer) for layer in range(self._architecture.depth)):
             with safe_open(path, "pt", backend="pread") as file:
                 for name, stored in ((name, file.get_slice(name)) for name in file.offset_keys()):
-                    made[name] = Spec(tuple(stored.get_shape()), DTYPES[stored.get_dtype()]), partial(_read, path, name)
+                    made[name] = Lazy(tuple(stored.get_shape()), DTYPES[stored.get_dtype()], partial(_read, path, name))
         return Edited(base, made)
 
     def row_maps(self) -> dict[str, RowMap]:

@@ -9,6 +9,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..checkpoint.folder import Checkpoint
+from ..checkpoint.lazy import Lazy
 from ..checkpoint.tensors import Edited, Tensors
 from ..families.architecture import Architecture
 from ..files import write_json
@@ -35,7 +36,11 @@ def merged(tensors: Tensors, adapter: Mapping[str, Tensor]) -> Tensors:
         return tensor.to(tensors.entries[target].dtype)
 
     targets = {name.replace(".lora_A.", "."): name for name in adapter if ".lora_B." not in name}
-    return Edited(tensors, {t: (tensors.entries[t], partial(make, t, name)) for t, name in targets.items()})
+    made = {}
+    for target, name in targets.items():
+        entry = tensors.entries[target]
+        made[target] = Lazy(entry.shape, entry.dtype, partial(make, target, name))
+    return Edited(tensors, made)
 
 
 def write_adapter(

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.lazy import read_pickle
+from ...checkpoint.pickles import read_pickle
 from ...checkpoint.sharded import read_sharded
 from ...checkpoint.training_state import CannotCarry, OptimizerState, TrainingState
-from ...errors import InputError, first_line
+from ...errors import InputError
 from ..storage import write_pickle, write_sharded
 
 
@@ -37,16 +37,10 @@ class TorchSave:
         write_pickle(state_dict, path)
 
     def _load_or_explain(self) -> Any:
-        name = self.path.name
         try:
             return self._load()
         except InputError as error:
-            raise CannotCarry(f"{name} is incomplete or unsafe to load", str(error)) from error
-        except Exception as error:  # unpickling can raise anything
-            if "weights_only" in str(error):
-                raise CannotCarry(f"{name} is damaged, or holds Python objects that are unsafe to load") from error
-            cause = f"{name} is truncated or damaged ({first_line(error)})"
-            raise CannotCarry(cause, "Restore the file, or convert an earlier checkpoint.") from error
+            raise CannotCarry(error.cause.rstrip("."), error.remedy) from error
 
 
 class FsdpSharded(TorchSave):

@@ -1,0 +1,198 @@
+"""Read what torch.save wrote, in its zip format or the one before torch 1.6, with the tensors left on disk.
+
+No code runs. Tensors come back as `Lazy`, and objects other than plain data as `Record`, which resume/storage.py
+writes back. torch.load can do neither: it refuses or imports such classes, and its mapped pages stay resident.
+"""
+
+import io
+import os
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, first_line
+from .lazy import Lazy
+from .records import TENSOR_SUBCLASS, Global, Record
+from .unpickler import InertUnpickler, name_of
+
+PIECE_BYTES = 2**20  # small enough to stay in the CPU's cache between reading, checksumming and writing
+STORAGE_CLASSES = {
+    torch.float64: Global("torch", "DoubleStorage"),
+    torch.float32: Global("torch", "FloatStorage"),
+    torch.float16: Global("torch", "HalfStorage"),
+    torch.bfloat16: Global("torch", "BFloat16Storage"),
+    torch.int64: Global("torch", "LongStorage"),
+    torch.int32: Global("torch", "IntStorage"),
+    torch.int16: Global("torch", "ShortStorage"),
+    torch.int8: Global("torch", "CharStorage"),
+    torch.uint8: Global("torch", "ByteStorage"),
+    torch.bool: Global("torch", "BoolStorage"),
+    torch.complex64: Global("torch", "ComplexFloatStorage"),
+    torch.complex128: Global("torch", "ComplexDoubleStorage"),
+}
+UNTYPED_STORAGE = Global("torch.storage", "UntypedStorage")  # for the newer dtypes
+ZIP_HEADER = struct.Struct("<26xHH")  # a member's local header, which ends with the lengths of its name and extra field
+_STORAGE_DTYPES = {str(named): dtype for dtype, named in STORAGE_CLASSES.items()} | {str(UNTYPED_STORAGE): torch.uint8}
+_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+class Storage(Lazy):
+    """A whole storage, as the record of an unusual tensor refers to it."""
+
+
+def read_pickle(path: Path, start: int = 0, length: int | None = None) -> Any:
+    """The object that was saved. `start` and `length` pick one torch.save out of a file that holds several."""
+    try:
+        return _Reader(path, start, length).read()
+    except Exception as error:  # unpickling can raise anything
+        cause = f"{path} is truncated or damaged: {first_line(error)}."
+        raise InputError(cause, "Restore the file, or use an earlier checkpoint.") from error
+
+
+@dataclass
+class _Stored:
+    """A storage in the file."""
+
+    storage: Storage
+    offset: int = -1  # the older format tells this only after the pickle
+
+
+class _Reader:
+    def __init__(self, path: Path, start: int, length: int | None) -> None:
+        status = path.stat()
+        self._path, self._stamp = path, _stamp(status)
+        self._start, self._end = start, status.st_size if length is None else start + length
+        self._stored: dict[str, _Stored] = {}
+        self._keys: dict[Storage, str] = {}
+        self._tensors: dict[tuple[Any, ...], Lazy] = {}
+
+    def read(self) -> Any:
+        with self._path.open("rb") as file:
+            file.seek(self._start)
+            return self._read_zip(file) if file.read(4) == b"PK\x03\x04" else self._read_old_format(file)
+
+    def _read_zip(self, file: IO[bytes]) -> Any:
+        with zipfile.ZipFile(_Head(file, self._end)) as archive:
+            members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+
+        def seek(name: str) -> int:
+            if name not in members or members[name].compress_type != zipfile.ZIP_STORED:
+                raise ValueError(f"its {name} is missing or compressed")
+            file.seek(members[name].header_offset)
+            return file.seek(sum(ZIP_HEADER.unpack(file.read(ZIP_HEADER.size))), os.SEEK_CUR)
+
+        if "byteorder" in members and seek("byteorder") and file.read(3) == b"big":
+            raise ValueError("it is big-endian")
+        seek("data.pkl")
+        content = self._unpickle(file)
+        for key, stored in self._stored.items():
+            stored.offset = seek(f"data/{key}")
+            if members[f"data/{key}"].file_size < stored.storage.nbytes:
+                raise ValueError("a tensor is cut short")
+        return content
+
+    def _read_old_format(self, file: IO[bytes]) -> Any:
+        """Three pickles of header, the content, a list of the storages, and then each storage after its length."""
+        file.seek(self._start)
+        if InertUnpickler(file).load() != _OLD_FORMAT_MAGIC:
+            raise ValueError("torch.save did not write it")
+        _version, _system, content, keys = (self._unpickle(file) for _ in range(4))
+        offset = file.tell()
+        for key in keys:
+            self._stored[key].offset = offset + 8
+            offset += 8 + self._stored[key].storage.nbytes
+        if offset > self._end or set(keys) != self._stored.keys():
+            raise ValueError("it ends early")
+        return content
+
+    def _unpickle(self, file: IO[bytes]) -> Any:
+        builders = {
+            "torch._utils._rebuild_tensor": self._tensor,
+            "torch._utils._rebuild_tensor_v2": lambda *args: self._tensor(*args[:4]),
+            "torch._utils._rebuild_tensor_v3": lambda *args: self._tensor(*args[:4], dtype=args[6]),
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+            TENSOR_SUBCLASS: _tensor_with_attributes,
+        }
+        unpickler = InertUnpickler(file, builders)
+        unpickler.persistent_load = self._storage  # type: ignore[method-assign, assignment]
+        return unpickler.load()
+
+    def _storage(self, reference: tuple[Any, ...]) -> Storage:
+        _, storage_class, key, _device, numel, *view = reference
+        if any(view):
+            raise ValueError("it was saved by torch 0.3 or earlier")
+        if key not in self._stored:
+            dtype = _STORAGE_DTYPES[name_of(storage_class)]
+            flat = self._view(key, 0, torch.Size([numel]), dtype)
+            self._stored[key] = _Stored(Storage(flat.shape, dtype, flat.load, flat.stream))
+            self._keys[self._stored[key].storage] = key
+        return self._stored[key].storage
+
+    def _tensor(self, storage: Storage, offset: int, shape: Any, stride: Any, dtype: torch.dtype | None = None) -> Lazy:
+        """Tied weights give one object."""
+        key, dtype = self._keys[storage], dtype or storage.dtype
+        layout = torch.empty_strided(shape, stride, device="meta")
+        span = layout.untyped_storage().nbytes() // layout.element_size()
+        if span and (offset < 0 or (offset + span) * dtype.itemsize > storage.nbytes):
+            raise ValueError("a tensor lies outside its storage")
+        if layout.is_contiguous():
+            tensor = self._view(key, offset, layout.shape, dtype)
+        else:
+            flat = self._view(key, offset, torch.Size([span]), dtype)
+            tensor = Lazy(layout.shape, dtype, lambda: flat.load().as_strided(shape, stride).contiguous())
+        return self._tensors.setdefault((key, offset, layout.shape, layout.stride(), dtype), tensor)
+
+    def _view(self, key: str, offset: int, shape: torch.Size, dtype: torch.dtype) -> Lazy:
+        def stream(start: int, stop: int) -> Iterator[Tensor]:
+            step = PIECE_BYTES // dtype.itemsize
+            for first in range(start, stop, step):
+                yield self._load(key, offset + first, torch.Size([min(step, stop - first)]), dtype)
+
+        return Lazy(shape, dtype, partial(self._load, key, offset, shape, dtype), stream)
+
+    def _load(self, key: str, offset: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype)
+        with self._path.open("rb") as file:
+            file.seek(self._stored[key].offset + offset * dtype.itemsize)
+            count = file.readinto(bytes_of(tensor))
+            if count != tensor.nbytes or _stamp(os.fstat(file.fileno())) != self._stamp:
+                cause = f"{self._path} changed while it was being read."
+                raise InputError(cause, "Wait until it has been saved, or use a copy.")
+        return tensor
+
+
+class _Head(io.RawIOBase):
+    """A file up to `end`. zipfile copes with what comes before an archive, but looks for it at the file's end."""
+
+    def __init__(self, file: IO[bytes], end: int) -> None:
+        self._file, self._end = file, end
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(self._end + offset) if whence == os.SEEK_END else self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        return self._file.read(max(self._end - self._file.tell(), 0) if size < 0 else size)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous tensor on the CPU."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _tensor_with_attributes(rebuild: Any, kind: Any, args: tuple[Any, ...], attributes: Any) -> Any:
+    """A plain tensor loses the attributes that were hung on it, as DeepSpeed's are. A subclass becomes a record."""
+    if name_of(kind) == "torch.Tensor":
+        return rebuild(*args)
+    return Record(Global(*TENSOR_SUBCLASS.rsplit(".", 1)), (rebuild, kind, args, attributes), is_called=True)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
