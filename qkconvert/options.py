@@ -8,6 +8,7 @@ from .errors import InputError, did_you_mean
 
 Style = Literal["qwen3", "per-head", "cosine", "full-width"]
 Init = Literal["ballast", "rms", "ones"]
+DataDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.25
@@ -48,6 +49,7 @@ class TextOptions(Options):
     """What text to run, and the KL that is tolerated on it."""
 
     data: str | None = None
+    data_dtype: DataDtype | None = None
     tokens: Annotated[Count, Field(ge=64)] | None = None
     seq_len: Annotated[Count, Field(ge=16)] | None = None
     max_kl: Annotated[Number, Field(ge=0)] | None = None

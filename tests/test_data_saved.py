@@ -40,7 +40,6 @@ def test_a_missing_shard_is_refused(tmp_path):
         next(read_rows(str(tmp_path)))
 
 
-def test_token_ids_alone_are_refused(tmp_path):
-    datasets.Dataset.from_dict({"input_ids": [[1, 2]]}).save_to_disk(tmp_path)
-    with pytest.raises(InputError, match=r"no column .* 'input_ids'"):
-        next(read_rows(str(tmp_path)))
+def test_token_ids_win_over_the_text_beside_them(tmp_path):
+    datasets.Dataset.from_dict({"input_ids": [[1, 2]], "text": ["a"]}).save_to_disk(tmp_path)
+    assert [row.ids.tolist() for row in read_rows(str(tmp_path))] == [[1, 2]]

@@ -16,6 +16,7 @@ from ..families.architecture import Architecture
 from ..families.vision_language import takes_images
 from ..options import TextOptions
 from ..progress import warn
+from ..text.data import Batch
 from ..text.selection import Corpus, Selector
 from ..text.windows import Window, count_tokens
 
@@ -41,29 +42,35 @@ def select(
     options: TextOptions,
     locations: Callable[[], Sequence[Location]],
     processor: Any = None,
+    batches: Sequence[Batch] = (),
 ) -> Selector:
     """Unless a `processor` is given, a vision-language model's is looked for in the `locations`."""
     if not takes_images(architecture.config.model_type):
-        return Selector(tokenizer, architecture, options)
+        return Selector(tokenizer, architecture, options, batches)
     if not is_vision_available():
         cause = "A vision-language model is fitted and checked on images, which needs pillow."
         raise InputError(cause, 'Install it with pip install "qkconvert[vision]".')
     from .processor import find_processor
 
     processor = processor or find_processor(locations(), architecture.config, tokenizer)
-    return ImageSelector(tokenizer, architecture, options, processor)
+    return ImageSelector(tokenizer, architecture, options, processor, batches)
 
 
 class ImageSelector(Selector):
     """It imports what needs pillow only when it is used."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, architecture: Architecture, options: TextOptions, processor: Any
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        architecture: Architecture,
+        options: TextOptions,
+        processor: Any,
+        batches: Sequence[Batch],
     ) -> None:
         from .processor import usual_processor
         from .windows import Illustrator
 
-        super().__init__(tokenizer, architecture, options)
+        super().__init__(tokenizer, architecture, options, batches)
         self._built_in = Selector(tokenizer, architecture, options.model_copy(update={"data": None}))
         self._notes: list[str] = []
         if processor is None:

@@ -1,10 +1,9 @@
 """Decide which windows a job runs on, and which it holds out."""
 
 import itertools
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
@@ -14,7 +13,8 @@ from ..families.architecture import Architecture
 from ..options import TextOptions
 from ..results.record import TextUsed
 from .builtin import TEXT_KINDS, held_out_windows, long_held_out_window, mixed_windows
-from .reading import Row, read_rows
+from .data import Batch, DataWindows, batch_rows
+from .reading import IdOptions, read_rows
 from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 
@@ -23,7 +23,6 @@ HELD_OUT_TOKENS, _EVALUATION_TOKENS = 2048, 4096
 TOKENS_PER_UNIT, FEWEST_PER_UNIT = 10, 4  # the fit has one unknown per hidden unit
 _FEWEST_DEFAULT_TOKENS = 9216  # a narrow model needs less for its fit, but as much to cover every kind of text
 MOST_TOKENS, _MOST_HEALING_TOKENS = 2**22, 2**25  # the fit of the widest model takes 163,840
-_LONG_OPENING, _OPENING_KEPT = 400, 80  # characters
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,16 @@ class Corpus:
 
 
 class Selector:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, architecture: Architecture, options: TextOptions) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        architecture: Architecture,
+        options: TextOptions,
+        batches: Sequence[Batch] = (),
+    ) -> None:
+        """`batches` are token ids in memory, such as a run's recent ones. They take the place of `options.data`."""
         config = architecture.text
+        self._batches, self._has_data = batches, bool(batches) or options.data is not None
         self.packer, self._options = Packer(tokenizer, config.vocab_size), options
         self._hidden, self._context = config.hidden_size, config.max_position_embeddings
         self._sliding_window = architecture.sliding_window
@@ -66,20 +73,25 @@ class Selector:
 
     def for_healing(self, tokens: int, length: int, seed: int) -> Corpus:
         """Whole windows only, so that they stack into batches. The held-out text is a default conversion's."""
-        most = _MOST_HEALING_TOKENS if self._options.data else MOST_TOKENS  # a longer run goes round again
-        corpus = self._mix([length] * -(-min(tokens, most) // length), length, seed + 1)
+        most = _MOST_HEALING_TOKENS if self._has_data else MOST_TOKENS  # a longer run goes round again
+        corpus = self._mix([length] * -(-min(tokens, most) // length), length, seed + 1, packed=True)
         return replace(corpus, windows=[window for window in corpus.windows if len(window.ids) == length])
 
     def for_caps(self) -> list[Window]:
         """The text on which `--max-logit auto` would choose."""
-        own = self._read(self._options.data, split_evenly(HELD_OUT_TOKENS, self.length)) if self._options.data else None
-        return (own.windows if own else []) + self._built_in_held_out()
+        if not self._has_data:
+            return self._built_in_held_out()
+        with self._data() as data:
+            return data.take(split_evenly(HELD_OUT_TOKENS, self.length)) + self._built_in_held_out()
 
     def for_evaluation(self) -> list[Window]:
         tokens = self._options.tokens or max(_EVALUATION_TOKENS, self.length)
-        if self._options.data is None:
+        if not self._has_data:
             return held_out_windows(self.packer, tokens, self.length) + recall_probe(self.packer, self._context)
-        windows = self._read(self._options.data, split_evenly(tokens, self.length), as_given=True).windows
+        with self._data(as_given=True) as data:
+            windows = data.take(split_evenly(tokens, self.length))
+        if not windows:
+            raise InputError("The data has no row of two tokens or more.", "Give longer rows.")
         return windows + recall_probe(self.packer, self._context)
 
     def _fit_lengths(self, tokens: int) -> Iterator[int]:
@@ -98,37 +110,40 @@ class Selector:
         window = self._sliding_window
         return min(window + WINDOW, self._context) if window and window <= min(LONG_WINDOW, self._context - 1) else 0
 
-    def _mix(self, lengths: list[int], fewest: int, seed: int) -> Corpus:
+    def _mix(self, lengths: list[int], fewest: int, seed: int, packed: bool = False) -> Corpus:
         """Narrow data would wreck a fit and then vouch for it. So it gets half the windows, and is judged apart."""
-        if (data := self._options.data) is None:
+        if not self._has_data:
             return Corpus(mixed_windows(self.packer, lengths, seed), self._built_in_held_out())
-        held = -(-HELD_OUT_TOKENS // self.length)
+        held = [self.length] * -(-HELD_OUT_TOKENS // self.length)
         asked = lengths[-2::-2][::-1] or lengths  # the last, which may be the only long one, stays built-in
-        own = self._read(data, [self.length] * held + asked)
-        if (found := count_tokens(own.windows)) < (needed := min(fewest, sum(asked)) + held * self.length):
+        with self._data() as data:
+            # Always the data's start is held out, so that no later fit or healing of another length trains on it.
+            held_out = data.take(held)
+            own = data.take_packed(asked) if packed else data.take(asked)
+
+        name = "The run's recent data" if self._batches else self._options.data
+        found, needed = count_tokens(held_out + own), sum(held) + min(fewest, sum(asked))
+        if found < needed:
             raise InputError(
-                f"{data} gives {found:,} tokens, and at least {needed:,} are needed, the self-check's included.",
+                f"{name} gives {found:,} tokens, and at least {needed:,} are needed, the self-check's included.",
                 "Add text, or leave out --data to use the built-in text.",
             )
-        taken = [window for window, length in zip(own.windows[held:], asked, strict=False) if len(window.ids) == length]
-        rest = list((Counter(lengths) - Counter(len(window.ids) for window in taken)).elements()) or lengths
-        windows = own.windows[held:] + mixed_windows(self.packer, rest, seed)
-        # Always the data's start is held out, so that no later fit or healing of another length ever trains on it.
-        return replace(own, windows=windows, held_out=own.windows[:held] + self._built_in_held_out())
+        own_tokens = count_tokens(own)
+        filled = sum(end <= own_tokens for end in itertools.accumulate(asked))
+        rest = list((Counter(lengths) - Counter(asked[:filled])).elements()) or lengths
+        windows = own + mixed_windows(self.packer, rest, seed)
+        corpus = Corpus(windows, held_out + self._built_in_held_out(), rows=data.rows_read)
+        if data.openings_cut:
+            repeats = f"{data.openings_cut:,} rows of {name} repeat a long opening, such as a system prompt."
+            corpus.warnings.append(f"{repeats} It is used once.")
+        return corpus
 
-    def _read(self, data: str, lengths: Iterable[int], as_given: bool = False) -> Corpus:
-        openings: dict[str, str] = {}
-        counts = Counter[str]()
-
-        def texts(rows: Iterable[Row]) -> Iterator[str]:
-            """A long opening that rows share, such as a system prompt, would fill every window."""
-            for text in map(self.packer.render, rows):
-                shared = len(os.path.commonprefix([text, openings.get(text[:_LONG_OPENING], "")]))  # noqa: RUF071
-                openings[text[:_LONG_OPENING]], is_cut = text, shared >= _LONG_OPENING and not as_given
-                counts.update(rows=1, cut=is_cut)
-                yield text[:_OPENING_KEPT] + text[shared - _OPENING_KEPT :] if is_cut else text
-
-        with closing(read_rows(data)) as rows:
-            windows = self.packer.windows(self.packer.tokens(texts(rows)), lengths, "data")
-        repeats = f"{counts['cut']:,} rows of {data} repeat a long opening, such as a system prompt. It is used once."
-        return Corpus(windows, rows=counts["rows"], warnings=[repeats] * bool(counts["cut"]))
+    @contextmanager
+    def _data(self, as_given: bool = False) -> Iterator[DataWindows]:
+        longest = self._options.seq_len or min(LONG_WINDOW, self._context)
+        if self._batches:
+            yield DataWindows(batch_rows(self._batches), self.packer, longest)
+            return
+        id_options = IdOptions(self._options.data_dtype, self.length, self.packer.vocab_size)
+        with closing(read_rows(str(self._options.data), id_options)) as rows:
+            yield DataWindows(rows, self.packer, longest, as_given)

@@ -41,7 +41,7 @@ class Window:
 
 class Packer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
-        self.tokenizer, self._vocab_size = tokenizer, vocab_size
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
         # A window starts as the tokenizer starts a text: with one BOS, or none.
         self.start: list[int] = [i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]
         self._blank_line = self.encode("\n\n")
@@ -56,7 +56,7 @@ class Packer:
     def encode(self, text: str) -> list[int]:
         """Without the BOS that a chat template may hold, and without added tokens that have no embedding."""
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        return [i for i in ids if i < self._vocab_size and i not in self.start]
+        return [i for i in ids if i < self.vocab_size and i not in self.start]
 
     def tokens(self, rows: Iterable[Row], packed: bool = False) -> Iterator[int]:
         """Documents come with a blank line between them or, if `packed`, with each of the trainers' marks in turn."""
@@ -77,7 +77,7 @@ class Packer:
 
     def ordinary_ids(self) -> list[int]:
         special = {*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder}
-        usable = sorted(i for i in self.tokenizer.get_vocab().values() if i < self._vocab_size)
+        usable = sorted(i for i in self.tokenizer.get_vocab().values() if i < self.vocab_size)
         return [i for i in usable if i not in special] or usable
 
     def render(self, row: Row) -> str:

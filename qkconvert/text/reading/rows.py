@@ -10,6 +10,7 @@ from numbers import Number
 from typing import Any
 
 from ...errors import InputError
+from .token_rows import ID_COLUMNS, TokenIds, token_rows
 
 Row = str | list[dict[str, str]]
 Record = tuple[str, object]  # where it stands, such as "chats.csv, line 7", and what was parsed there
@@ -21,7 +22,7 @@ _PROMPT = ["instruction", "prompt", "question", "query", "problem", "input", "in
 _ANSWER = "completion response output answer solution reply chosen assistant target targets".split()  # noqa: SIM905
 _SYSTEM = ["system", "system_prompt", "system_message"]
 _REASONING = ["reasoning_content", "reasoning", "thinking"]
-KNOWN = {*CHAT, *_TEXT, *_PROMPT, *_ANSWER, *_SYSTEM, *_REASONING, "context"}
+KNOWN = {*CHAT, *_TEXT, *_PROMPT, *_ANSWER, *_SYSTEM, *_REASONING, *ID_COLUMNS, "context"}
 _REWARD = {"reward_model", "reward_spec", "ground_truth", "verification_info", "data_source"}  # so no answer is stored
 _LABELS = {"", "id", "uid", "index", "label", "task", "source", "category", "difficulty", "metadata", "extra_info"}
 _SWITCH = re.compile(r"(?i)|on|off|true|false|none|low|medium|high|[\d.]+")  # whether to reason, not the reasoning
@@ -35,10 +36,14 @@ _ROLES = {
 }
 
 
-def to_rows(records: Iterable[Record]) -> Iterator[Row]:
+def to_rows(records: Iterable[Record]) -> Iterator[Row | TokenIds]:
     for where, value in records:
         if isinstance(value, dict) and not all(map(is_blank, value.values())):
             value = {name: value[name] for name in columns_to_read(value, where)}
+            columns = {normalize(name): cell for name, cell in value.items() if not is_blank(cell)}
+            if "input_ids" in columns:
+                yield from token_rows(columns, where)
+                continue
         try:
             yield from filter(None, [_to_row(value)])
         except (InputError, RecursionError, UnicodeDecodeError) as error:
@@ -55,7 +60,7 @@ def names_a_row(names: Iterable[str]) -> bool:
     """Whether these columns are enough for a row. A prompt beside unknown columns is not: one may be its answer."""
     found = set(map(normalize, names))
     complete = found & {*_ANSWER, *_REWARD} or found <= KNOWN | _LABELS
-    return bool(found & {*CHAT, *_TEXT, "chosen"} or (found & {*_PROMPT} and complete))
+    return bool(found & {*CHAT, *_TEXT, "chosen", "input_ids"} or (found & {*_PROMPT} and complete))
 
 
 def columns_to_read(names: Iterable[str], where: str) -> list[str]:
