@@ -13,7 +13,7 @@ from typer import Argument, Option
 import qkconvert
 
 from .errors import InputError, did_you_mean
-from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, Init, Style
+from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, DataDtype, Init, Style
 from .progress import say
 
 BAD_INPUT, CHECK_FAILED, INTERRUPTED = 2, 3, 130
@@ -30,7 +30,8 @@ app = typer.Typer(
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a hub id, or an alias such as llama-3-8b.")]
 Converted = Annotated[str, Argument(metavar="CONVERTED", help="A model that qkconvert wrote.")]
 Out = Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder to write.")]
-Data = Annotated[str | None, Option(metavar="FILE|DATASET", help="Your own text.")]
+Data = Annotated[str | None, Option(metavar="FILE|DATASET", help="Your own text or token ids.")]
+IdDtype = Annotated[DataDtype | None, Option(help="The type of the ids in a flat --data file, if it can't be told.")]
 Tokens = Annotated[int | None, Option(metavar="N", help="How many tokens to run.")]
 SeqLen = Annotated[int | None, Option(metavar="N", help="The length of every window.")]
 RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="A shipped healing recipe, or a YAML file.")]
@@ -78,6 +79,7 @@ def convert(
         Option(metavar="X|auto", help="Cool the heads whose logits have exploded, so that no logit can pass X."),
     ] = None,
     data: Data = None,
+    data_dtype: IdDtype = None,
     tokens: Annotated[
         int | None, Option(metavar="N", help="Calibration tokens.  [default: 10 per hidden unit]")
     ] = None,
@@ -104,6 +106,7 @@ def heal(
     out: Out,
     recipe: RecipeName = None,
     data: Data = None,
+    data_dtype: IdDtype = None,
     tokens: Annotated[int | None, Option(metavar="N", help="Tokens to train on.  [default: the recipe's]")] = None,
     teacher: Annotated[str | None, Option(metavar="MODEL", help="The source.  [default: the recorded one]")] = None,
     max_kl: MaxKl = None,
@@ -123,6 +126,7 @@ def verify(
     source: Annotated[str, Argument(metavar="SOURCE", help="The model that was converted.")],
     converted: Converted,
     data: Data = None,
+    data_dtype: IdDtype = None,
     tokens: Tokens = None,
     seq_len: SeqLen = None,
     max_kl: MaxKl = None,
@@ -142,6 +146,7 @@ def inspect(
     model: Annotated[list[str], Argument(metavar="MODEL...", help="A model, or several checkpoints of one run.")],
     out: Annotated[str | None, Option("--out", "-o", metavar="FILE", help="The HTML page to write.")] = None,
     data: Data = None,
+    data_dtype: IdDtype = None,
     tokens: Tokens = None,
     seq_len: SeqLen = None,
     device: Device = None,

@@ -13,7 +13,7 @@ from ..checkpoint.folder import Checkpoint, Name
 from ..errors import InputError
 from ..files import replacing
 from ..images.selection import selector_for
-from ..options import Recipe, TextOptions
+from ..options import DataDtype, Recipe, TextOptions
 from ..text.selection import Corpus
 from ..text.windows import Window, count_tokens
 from .student import training_dtype
@@ -36,7 +36,13 @@ class HealingPlan:
 
     @classmethod
     def plan(
-        cls, source: Checkpoint, recipe: Recipe, name: Name | None, data: str | None, tokens: int | None = None
+        cls,
+        source: Checkpoint,
+        recipe: Recipe,
+        name: Name | None,
+        data: str | None,
+        tokens: int | None = None,
+        data_dtype: DataDtype | None = None,
     ) -> "HealingPlan":
         """`name` and `tokens` are the flags that gave the recipe."""
         architecture, config = source.architecture, source.architecture.text
@@ -53,7 +59,8 @@ class HealingPlan:
         rate = recipe.learning_rate or min(_MAX_RATE[kind], _RATE_TIMES_WIDTH[kind] / config.hidden_size)
         length = min(recipe.seq_len, config.max_position_embeddings)
         recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
-        corpus = selector_for(source, TextOptions(data=data)).for_healing(recipe.tokens, length, recipe.seed)
+        text = TextOptions(data=data, data_dtype=data_dtype)
+        corpus = selector_for(source, text).for_healing(recipe.tokens, length, recipe.seed)
         asked = {"recipe": name and Path(name).name, "data": data, "tokens": tokens}
         generated = 0 if data else round(recipe.generated_share * len(corpus.windows))
         evaluated = [window for window in corpus.held_out if not window.answers and window.origin != "pictures"]

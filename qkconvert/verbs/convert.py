@@ -23,7 +23,7 @@ from ..healing.launch import accelerator_on
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
 from ..images.selection import selector_for
-from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
+from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, Style
 from ..output.destination import check_out
 from ..output.job import Job
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
@@ -49,6 +49,7 @@ def convert(
     bias: bool = False,
     max_logit: float | Literal["auto"] | None = None,
     data: Name | None = None,
+    data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
     heal: bool = False,
@@ -67,7 +68,7 @@ def convert(
     The arguments are the command's flags. Returns the self-check, whose `passed` is false if KL is above `max_kl`;
     the output is kept either way. A dry run returns the plan and writes nothing. Bad input raises `InputError`.
     """
-    text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
+    text = {"data": data, "data_dtype": data_dtype, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
     options = FitOptions.checked(style=style, init=init, headroom=headroom, bias=bias, max_logit=max_logit, **text)
     healing = load_recipe(recipe) if heal or recipe is not None else None
     if healing and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -81,7 +82,9 @@ def convert(
         checkpoint = checkpoint.for_dry_run() if dry_run else checkpoint
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
-        healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options.data) if healing else None
+        healing_plan = (
+            HealingPlan.plan(checkpoint, healing, recipe, options.data, None, data_dtype) if healing else None
+        )
         rescue = rescue_command(str(source), str(out), options.model_dump(exclude_defaults=True) | opening)
         work = _Work(checkpoint, options, corpus, device, healing_plan, rescue, str(out))
 

@@ -17,7 +17,7 @@ from ..healing.healer import Healer
 from ..healing.launch import accelerator_on, tracking
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
-from ..options import TextOptions
+from ..options import DataDtype, TextOptions
 from ..output.destination import check_out
 from ..output.job import Job
 from ..output.preflight import make_plan
@@ -36,6 +36,7 @@ def heal(
     *,
     recipe: Name | None = None,
     data: Name | None = None,
+    data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     teacher: Name | None = None,
     max_kl: float | None = None,
@@ -50,14 +51,14 @@ def heal(
     The arguments are the command's flags. Returns the self-check, or the plan of a dry run. Under `accelerate launch`,
     every process calls this, and all but the main one get None. Bad input raises `InputError`.
     """
-    options = TextOptions.checked(data=data, tokens=tokens, max_kl=max_kl)
+    options = TextOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, max_kl=max_kl)
     settings = load_recipe(recipe, tokens=tokens)
     device = choose_device(device)
     with plain_torch(device):
         student = open_checkpoint(model, "converted", trust_remote_code=trust_remote_code)
         source = _open_teacher(student, teacher)
         path = check_out(out, *student.folders, *source.folders, options.data, overwrite=overwrite)
-        healing_plan = HealingPlan.plan(source, settings, recipe, options.data, tokens)
+        healing_plan = HealingPlan.plan(source, settings, recipe, options.data, tokens, data_dtype)
         with accelerator_on(device, log_with, path) as accelerator:
             plan, is_main = _plan(student, healing_plan, path, accelerator), accelerator.is_main_process
             for warning in plan.warnings if is_main else ():

@@ -16,7 +16,7 @@ from ..engine.model import Model
 from ..errors import InputError, machine_failures
 from ..files import read_json, replacing, scratch_folder
 from ..images.selection import selector_for
-from ..options import FitOptions
+from ..options import DataDtype, FitOptions
 from ..output.destination import check_page
 from ..output.page import MARKER, render_page
 from ..results.inspection import Inspection, LayerInspection, Moment
@@ -28,6 +28,7 @@ def inspect(
     out: Name | None = None,
     *,
     data: Name | None = None,
+    data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
     device: str | torch.device | None = None,
@@ -38,7 +39,7 @@ def inspect(
     overwrite: bool = False,
 ) -> Inspection:
     """Measure a decoder, or a list of checkpoints of one run, and write an HTML page to `out` if that is given."""
-    options = FitOptions.checked(data=data, tokens=tokens, seq_len=seq_len)
+    options = FitOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, seq_len=seq_len)
     device = choose_device(device)
     opening: dict[str, Any] = {"revision": revision, "tokenizer": tokenizer, "config": config}
     with plain_torch(device):

@@ -19,7 +19,7 @@ from ..families.architecture import Architecture
 from ..families.translation import converted_fields
 from ..files import scratch_folder
 from ..images.selection import select
-from ..options import DEFAULT_HEADROOM, FitOptions, Init, Style
+from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, Style
 from ..progress import warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer
@@ -39,6 +39,7 @@ def patch(
     max_logit: float | Literal["auto"] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     data: Name | None = None,
+    data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
     max_kl: float | None = None,
@@ -50,7 +51,7 @@ def patch(
     this raises, the model is as it was. So is `optimizer`, which otherwise goes on working, with the new gains in it.
     For a vision-language model, pass its processor as the `tokenizer`.
     """
-    text = {"data": data, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
+    text = {"data": data, "data_dtype": data_dtype, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
     options = FitOptions.checked(style=style, init=init, headroom=headroom, bias=bias, max_logit=max_logit, **text)
     architecture = check_patchable(model, may_have_norms=max_logit is not None)
     processor, tokenizer = split_processor(tokenizer)

@@ -15,7 +15,7 @@ from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
 from ..files import scratch_folder
 from ..images.selection import selector_for
-from ..options import TextOptions
+from ..options import DataDtype, TextOptions
 from ..results.verification import Verification, WorstToken
 from ..text.selection import WINDOW
 from ..text.windows import Window
@@ -30,6 +30,7 @@ def verify(
     converted: Name,
     *,
     data: Name | None = None,
+    data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
     max_kl: float | None = None,
@@ -43,7 +44,7 @@ def verify(
 
     `passed` is false if KL is above `max_kl`, or if the tokenizer, the config or a tensor changed that shouldn't have.
     """
-    options = TextOptions.checked(data=data, tokens=tokens, seq_len=seq_len, max_kl=max_kl)
+    options = TextOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, seq_len=seq_len, max_kl=max_kl)
     device = choose_device(device)
     opening = {"revision": revision, "tokenizer": tokenizer, "config": config, "trust_remote_code": trust_remote_code}
     with plain_torch(device), scratch_folder() as scratch:
