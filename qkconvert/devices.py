@@ -3,7 +3,8 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import psutil
 import torch
@@ -24,7 +25,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Without hardware support, bf16 is several times slower than fp32."""
+    """Whether the hardware computes in bf16. Emulated, it is several times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
@@ -39,15 +40,38 @@ def fast_matmuls(device: torch.device, wanted: bool = True) -> torch.autocast:
 
 @contextmanager
 def plain_torch(device: torch.device) -> Iterator[None]:
-    """Set aside a training script's autocast, default dtype and default device."""
-    default = torch.get_default_dtype()
-    host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")  # it slows every call
-    torch.set_default_dtype(torch.float32)
+    """Set aside a training script's autocast, TF32, default dtype and default device."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # only then, since a default device slows every call
+            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(_full_precision_matmuls())
+        # torch drops its cached casts of weights only when the outermost autocast ends, so they would go stale in
+        # this one. Any autocast inside inherits the setting. The caller's casts may be of weights that we change.
+        stack.callback(torch.clear_autocast_cache)
+        for kind in {"cpu", device.type}:
+            stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
+        yield
+
+
+@contextmanager
+def _full_precision_matmuls() -> Iterator[None]:
+    """Turn TF32 off. torch has an older setting and a newer one for each backend, and raises where they disagree."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    precisions = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"  # now the older one can be read
+    older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     try:
-        with host, torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
-        torch.set_default_dtype(default)
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = "none"  # which follows torch.backends.fp32_precision
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
 
 
 def free_memory(device: torch.device) -> int:
@@ -58,7 +82,7 @@ def free_memory(device: torch.device) -> int:
 
 
 class _Heap:
-    """glibc keeps the holes between small tensors for itself, and within one wide layer they can come to gigabytes."""
+    """Returns freed memory to the system. glibc keeps the holes between tensors, which can come to gigabytes."""
 
     _SLACK = 2**28  # returning memory costs page faults later, so it waits for this much growth
 

@@ -6,6 +6,7 @@ import tiny
 import torch
 
 import qkconvert
+from qkconvert.devices import plain_torch
 
 GPU = torch.accelerator.current_accelerator(check_available=True)
 needs_gpu = pytest.mark.skipif(GPU is None, reason="needs a GPU")
@@ -61,3 +62,54 @@ def test_heal_leaves_a_callers_accelerator_and_random_state_alone(converted_of, 
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.state.GradientState._reset_state()
+
+
+@pytest.mark.parametrize("setting", ["MIXED_PRECISION=bf16", "DYNAMO_BACKEND=eager"])
+def test_accelerates_config_does_not_change_healing(converted_of, tmp_path, monkeypatch, setting):
+    arguments = {"device": "cpu", "recipe": "cpu-quick", "tokens": 1024}
+    plain = qkconvert.heal(converted_of(init="rms"), tmp_path / "plain", **arguments)
+    monkeypatch.setenv(*f"ACCELERATE_{setting}".split("="))
+    qkconvert.heal(converted_of(init="rms"), tmp_path / "configured", **arguments)
+    assert plain.kl < plain.healing[0].kl_before
+    assert tiny.contents(tmp_path / "configured") == tiny.contents(tmp_path / "plain")
+
+
+def test_no_autocast_inside_or_outside_keeps_a_stale_weight():
+    layer, ones = torch.nn.Linear(2, 1, bias=False), torch.ones(2)
+    with torch.autocast("cpu", torch.bfloat16):
+        layer(ones)
+        with plain_torch(torch.device("cpu")):
+            assert layer(ones).dtype == torch.float32
+            for value in (1, 2):
+                layer.weight.data.fill_(value)
+                with torch.autocast("cpu", torch.bfloat16):
+                    assert layer(ones) == 2 * value
+        assert (layer(ones).dtype, layer(ones).item()) == (torch.bfloat16, 4)
+
+
+def matmul_precisions():
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
+
+@pytest.mark.parametrize(
+    "turn_on",
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    ],
+)
+def test_tf32_is_off_inside_and_comes_back(turn_on):
+    try:
+        turn_on()
+        callers = matmul_precisions()
+        with plain_torch(torch.device("cpu")):
+            assert matmul_precisions() == ("ieee", "ieee")
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert matmul_precisions() == callers
+        assert callers[0] == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+            backend.fp32_precision = "none"
