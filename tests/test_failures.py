@@ -18,6 +18,8 @@ from qkconvert.output import preflight
 from qkconvert.output.job import Job
 from qkconvert.output.staging import staged
 
+HEADROOM = "--headroom (was left out, now 3.0)"
+
 
 def test_a_killed_conversion_resumes_to_the_same_bytes(tmp_path):
     source = tiny.save(tmp_path / "source", num_hidden_layers=4)
@@ -77,16 +79,18 @@ def test_a_failure_keeps_the_earlier_output_and_the_progress(
     assert tiny.contents(out) == expected
 
 
-@pytest.mark.parametrize("change", ["the options", "the source", "qkconvert's version"])
+@pytest.mark.parametrize("change", [HEADROOM, "the source", "qkconvert's version", "the fit's version"])
 def test_a_changed_job_starts_afresh_and_says_so(source, out, failing, change, capsys):
     written = failing(KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
         tiny.convert(source, out)
     if change == "the source":
         tiny.edit_tensors(source, lambda stored: stored["model.layers.0.mlp.up_proj.weight"].mul_(2))
-    elif change != "the options":
+    elif change == "qkconvert's version":
         tiny.edit_json(out.with_name("out.partial") / "job.json", release="0.0.1")
-    tiny.convert(source, out, **{"headroom": 3} if change == "the options" else {})
+    elif change == "the fit's version":
+        tiny.edit_json(out.with_name("out.partial") / "job.json", drop=["fit_version"])
+    tiny.convert(source, out, **{"headroom": 3} if change == HEADROOM else {})
     assert written == [0, 1]
     assert f"Starting again: {change} changed" in capsys.readouterr().err
 

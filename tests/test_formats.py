@@ -14,7 +14,7 @@ from qkconvert import InputError
 from qkconvert.healing.recipes import load_recipe
 from qkconvert.options import Recipe
 
-STORED = Path(__file__).parent / "stored" / "v1"
+STORED = Path(__file__).parent / "stored"
 CLEAN = "# café\nformat_version: 1\ntokens: 4096\nlearning_rate: 0.001\ngradient_checkpointing: true\n"
 
 
@@ -24,9 +24,27 @@ def load(content, folder):
     return load_recipe(path)
 
 
+def recipe_as_run(release):
+    return json.loads((STORED / release / "qkconvert.json").read_text())["healing"][0]["recipe"]
+
+
 def test_a_stored_recipe_opens_whole():
-    recorded = json.loads((STORED / "qkconvert.json").read_text())["healing"][0]["recipe"]
-    assert load_recipe(STORED / "recipe.yaml").model_dump().items() >= recorded.items()
+    """The rate that it leaves out is worked out from the model's width, which tests/test_stored.py checks."""
+    opened = load_recipe(STORED / "0.3.0" / "recipe.yaml").model_dump()
+    assert opened == recipe_as_run("0.3.0") | {"learning_rate": None}
+
+
+def test_a_recipe_of_0_1_0_opens_whole_after_its_upgrade_step(tmp_path):
+    stored, as_run = (STORED / "v1" / "recipe.yaml").read_text(), recipe_as_run("v1") | {"optimizer": "adam"}
+    assert load(stored + "optimizer: adam", tmp_path).model_dump() == as_run
+    assert load(stored, tmp_path).model_dump() == as_run | {"optimizer": "muon"}  # as 0.3.0 reads it
+
+
+@pytest.mark.parametrize("content", ["format_version: 1", "seed: 0"])
+def test_the_defaults_of_format_1_are_those_of_0_3_0(content, tmp_path):
+    """They never move. New defaults need a new format_version, and a recipe that states none is of format 1."""
+    stated_by_the_sample = {"tokens": 114_688, "seq_len": 256, "rank": 64, "save_every": 16, "learning_rate": None}
+    assert load(content, tmp_path).model_dump() == recipe_as_run("0.3.0") | stated_by_the_sample
 
 
 def test_a_newer_format_asks_for_an_upgrade(converted_of, tmp_path, out, refused):

@@ -6,40 +6,56 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import resuming
 import tiny
 
 import qkconvert
+from qkconvert.fit import FIT_VERSION
 from qkconvert.healing.loop import Trainer
 from qkconvert.results.record import read_record
 from qkconvert.text import builtin
 
-V1 = Path(__file__).parent / "stored" / "v1"
+STORED = Path(__file__).parent / "stored"
+V1, V030 = STORED / "v1", STORED / "0.3.0"
 RUN = ("--teacher", V1 / "source", "--recipe", V1 / "recipe.yaml")
 
 
-@pytest.mark.parametrize("name", ["converted", "per-head", "healed"])
+@pytest.mark.parametrize("name", ["v1/converted", "v1/per-head", "v1/healed", "0.3.0/converted"])
 def test_a_stored_folder_verifies_and_heals(out, name):
-    recorded = json.loads((V1 / name / "qkconvert.json").read_text())
-    verification = qkconvert.verify(V1 / "source", V1 / name, tokens=256)
+    recorded = json.loads((STORED / name / "qkconvert.json").read_text())
+    verification = qkconvert.verify(V1 / "source", STORED / name, tokens=256)
     assert verification.passed
     assert [x.ceiling for x in verification.layers] == pytest.approx([x["ceiling"] for x in recorded["layers"]])
 
-    report = qkconvert.heal(V1 / name, out, teacher=V1 / "source", recipe=V1 / "recipe.yaml")
+    report = qkconvert.heal(STORED / name, out, teacher=V1 / "source", recipe=V1 / "recipe.yaml")
     assert len(report.healing) == len(recorded["healing"]) + 1
+    assert report.fit_version is None
     assert tiny.kl(tiny.load(V1 / "source"), tiny.load(out)) < 0.05
 
 
-def holds(whole, part):
-    """A later release may add keys."""
-    if isinstance(part, dict):
-        return all(holds(whole[key], value) for key, value in part.items())
-    return len(whole) == len(part) and all(map(holds, whole, part)) if isinstance(part, list) else whole == part
+def assert_holds(opened, stored):
+    """Every stored value is as it was. What a key that was added since means for old records has its own test."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(opened[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(opened, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert opened == stored
 
 
-@pytest.mark.parametrize("folder", [".", "converted", "per-head", "healed"])
-def test_a_stored_record_opens_whole(folder):
-    path = V1 / folder / "qkconvert.json"
-    assert holds(read_record(path).model_dump(mode="json"), json.loads(path.read_text()))
+@pytest.mark.parametrize("path", sorted(STORED.rglob("qkconvert.json")), ids=lambda path: str(path.relative_to(STORED)))
+def test_a_stored_record_opens_whole(path):
+    stored, record = json.loads(path.read_text()), read_record(path)
+    stored.pop("files", None)  # the manifest is no part of the report
+    assert_holds(record.model_dump(mode="json"), stored)
+    assert (record.fit_version, record.options.bias) == (None, False)
+
+
+def test_a_new_record_says_which_fit_made_it_even_after_healing(converted_of, out):
+    qkconvert.heal(converted_of(), out, recipe=V030 / "recipe.yaml", tokens=64)
+    assert json.loads((out / "qkconvert.json").read_text())["fit_version"] == FIT_VERSION
 
 
 @pytest.fixture
@@ -93,3 +109,44 @@ def test_a_run_outlives_copied_files_and_a_release_with_other_text(tmp_path, out
 def test_a_stored_record_says_how_it_was_healed():
     recipe = read_record(V1 / "healed/qkconvert.json").healing[0].recipe
     assert recipe.optimizer == "adam"
+
+
+STOPPED = {
+    "stopped-heal": ("heal", V030 / "converted", "--teacher", V1 / "source"),
+    "stopped-convert-heal": ("convert", V1 / "source", "--tokens", 1024),
+}
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_run_that_0_3_0_began_ends_as_it_would_have(tmp_path, out, steps, cli, name):
+    shutil.copytree(V030 / name, tmp_path / "out.partial")
+    code, stdout, stderr = cli(*STOPPED[name], "--out", out, "--recipe", V030 / "recipe.yaml", "--json")
+    assert (code, len(steps), "Starting again" in stderr) == (0, 4, False)
+    found, whole = json.loads(stdout), json.loads((V030 / "qkconvert.json").read_text())
+    assert found["healing"][0]["kl_by_step"] == pytest.approx(whole["healing"][0]["kl_by_step"], rel=1e-3)
+    assert (found["healing"][0]["recipe"], found["fit_version"]) == (whole["healing"][0]["recipe"], None)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_an_edited_recipe_neither_applies_to_it_nor_deletes_it(tmp_path, out, refused, name):
+    partial = shutil.copytree(V030 / name, tmp_path / "out.partial")
+    (tmp_path / "recipe.yaml").write_text((V030 / "recipe.yaml").read_text().replace("rank: 4", "rank: 8"))
+    message = refused(*STOPPED[name], "--out", out, "--recipe", tmp_path / "recipe.yaml")
+    assert "the recipe's rank (was 4, now 8)" in message
+    assert tiny.contents(partial) == tiny.contents(V030 / name)
+
+
+def test_a_rescued_checkpoint_resumes_as_it_did_under_0_3_0(tmp_path):
+    trainer = resuming.trainer(tiny.load(V030 / "rescued"), tmp_path)
+    trainer.add_callback(qkconvert.LogitWatch())
+    trainer.train(resume_from_checkpoint=str(V030 / "rescued"))
+    for key, values in json.loads((V030 / "resumed.json").read_text()).items():
+        assert resuming.logged(trainer, key) == pytest.approx(values, rel=1e-3)
+
+
+def test_a_rescued_checkpoint_can_be_rescued_again_with_its_state(tmp_path, out):
+    report = tiny.convert(V030 / "rescued", out, max_logit=40)
+    assert (report.resume.step, report.ceiling <= 40) == (resuming.SAVED, True)
+    trainer = resuming.trainer(tiny.load(out), tmp_path / "run")
+    trainer.train(resume_from_checkpoint=str(out))
+    assert {state["step"].item() for state in trainer.optimizer.state.values()} == {resuming.STEPS}

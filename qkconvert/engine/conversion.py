@@ -13,6 +13,7 @@ from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import Architecture, fused_name
 from ..families.family import RawConfig
+from ..fit import FIT_VERSION
 from ..fit.layer import Fitted
 from ..options import FitOptions
 from ..results.record import MEASURES, Ballast, LayerCooling, Report, Source
@@ -74,6 +75,7 @@ class Conversion:
             layers=[note.report for note in notes],
             max_kl=self._options.limit(MEASURES[self._source.architecture.task.readout].limit),
             cooling=self._check.cooling(self._cap, notes),
+            fit_version=FIT_VERSION,
             source=origin,
             options=self._options,
             calibration=self._corpus.used(),

@@ -94,6 +94,7 @@ class Healer:
         still_true = [w for w in earlier.warnings if w not in earlier.doubts()] if earlier else []
         report = Report(
             **dict(after),
+            fit_version=earlier.fit_version if earlier else None,
             source=self.teacher.describe(),
             options=earlier.options if earlier else None,
             calibration=earlier.calibration if earlier else None,

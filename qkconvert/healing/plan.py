@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..files import replacing
 from ..images.selection import selector_for
 from ..options import DataDtype, Recipe, TextOptions
+from ..output.job import RECIPE_KEYS
 from ..text.selection import Corpus
 from ..text.windows import Window, count_tokens
 from .student import training_dtype
@@ -61,7 +62,12 @@ class HealingPlan:
         recipe = recipe.model_copy(update={"seq_len": length, "learning_rate": rate})
         text = TextOptions(data=data, data_dtype=data_dtype)
         corpus = selector_for(source, text).for_healing(recipe.tokens, length, recipe.seed)
-        asked = {"recipe": name and Path(name).name, "data": data, "tokens": tokens}
+        asked = {
+            "recipe": name and Path(name).name,
+            RECIPE_KEYS: recipe.model_dump(include=set(stated)),
+            "data": data,
+            "tokens": tokens,
+        }
         generated = 0 if data else round(recipe.generated_share * len(corpus.windows))
         evaluated = [window for window in corpus.held_out if not window.answers and window.origin != "pictures"]
         return cls(recipe, stated, asked, corpus, corpus.windows, generated, evaluated)

@@ -31,20 +31,51 @@ class Stage:
 
     @property
     def files(self) -> Path:
-        """Becomes the output."""
+        """The folder that becomes the output."""
         return self.root / "files"
 
     @property
     def state(self) -> Path:
-        """What a later run needs to carry on."""
+        """The folder of what a later run needs to carry on."""
         return self.root / "state"
+
+    @property
+    def holds_training(self) -> bool:
+        return (self.state / TRAINER_FILE).exists()
 
     @property
     def is_inherited(self) -> bool:
         """Whether it holds a healing run of format 1, whose job is unknown until healing has checked its tensors."""
-        return (self.root / _JOB_DIGEST).exists() and (self.state / TRAINER_FILE).exists()
+        return (self.root / _JOB_DIGEST).exists() and self.holds_training
+
+    def differences(self) -> list[str]:
+        """What keeps this job from carrying on the run that stopped here."""
+        if self.is_inherited:
+            return [] if self.job.heals else ["the command (was `heal` or `convert --heal`, now `convert`)"]
+        if (self.root / _JOB_DIGEST).exists():
+            return ["qkconvert's version"]
+        if not (self.root / _JOB).exists() and not self.holds_training:
+            return []
+        try:
+            saved = read_json(self.root / _JOB)
+        except InputError:
+            return [_JOB]
+        refuse_newer(saved.get("format_version"), str(self.root / _JOB), FORMAT_VERSION)
+        try:
+            return self.job.differences_from(Job.stored(saved))
+        except ValidationError:
+            return [_JOB]
+
+    def refuse_to_lose_training(self, overwrite: bool) -> None:
+        if self.holds_training and not overwrite and (differences := self.differences()):
+            raise InputError(
+                f"{self.root} holds the saved training of a stopped healing run, and this command differs from it "
+                f"in {' and '.join(differences)}.",
+                "Run the earlier command to carry on, change --out, or pass --overwrite to delete it and start again.",
+            )
 
     def claim(self) -> None:
+        """Record the job as this stage's."""
         with replacing(self.state / _JOB) as scratch:
             write_json(scratch, self.job.model_dump(mode="json"))
         (self.state / _JOB).replace(self.root / _JOB)
@@ -59,11 +90,12 @@ def staged(out: Path, job: Job, overwrite: bool) -> Iterator[Stage]:
         if (stage.root / _REPLACED).exists() and not out.exists():  # a run died between the two renames
             (stage.root / _REPLACED).rename(out)
         check_free(out, overwrite)  # again: another run may have finished since
+        stage.refuse_to_lose_training(overwrite)
         _adopt(stage)
         try:
             yield stage
         except InputError as error:
-            if not isinstance(error, MachineError) and not (stage.state / TRAINER_FILE).exists():
+            if not isinstance(error, MachineError) and not stage.holds_training:
                 _remove(stage)  # the same input would only fail again
             raise
         _publish(stage, out, overwrite)
@@ -84,29 +116,18 @@ def _locked(stage: Stage, out: Path) -> Iterator[None]:
 
 
 def _adopt(stage: Stage) -> None:
-    if not (stage.is_inherited and stage.job.heals) and not _carries_on(stage):
+    """Keep the stage's state if it is this job's, and start afresh otherwise."""
+    differences = stage.differences()
+    if differences:
+        warn(f"Starting again: {' and '.join(differences)} changed since the run in {stage.root} stopped.")
+    has_begun = stage.is_inherited or ((stage.root / _JOB).exists() and stage.state.exists())
+    if differences or not has_begun:
         _clear(stage)
         stage.state.mkdir()
         stage.claim()
     for folder in (stage.files, stage.root / _REPLACED):  # the files are all written at the end, from the state
         shutil.rmtree(folder, ignore_errors=True)
     stage.files.mkdir()
-
-
-def _carries_on(stage: Stage) -> bool:
-    path, change = stage.root / _JOB, "qkconvert's version"
-    if path.exists():
-        saved = read_json(path)
-        refuse_newer(saved.get("format_version"), str(path), FORMAT_VERSION)
-        try:
-            change = stage.job.change_from(Job.model_validate(saved)) or ""
-        except ValidationError:
-            change = _JOB
-    elif not (stage.root / _JOB_DIGEST).exists():
-        return False
-    if change:
-        warn(f"Starting again: {change} changed since the run in {stage.root} stopped.")
-    return not change and stage.state.exists()
 
 
 def _publish(stage: Stage, out: Path, overwrite: bool) -> None:
@@ -126,7 +147,9 @@ def _publish(stage: Stage, out: Path, overwrite: bool) -> None:
 
 
 def _clear(stage: Stage) -> None:
-    for marker in (_JOB, _JOB_DIGEST):  # first, so that a half-cleared stage is never resumed
+    # These go first, so that a half-cleared stage is neither guarded nor resumed.
+    (stage.state / TRAINER_FILE).unlink(missing_ok=True)
+    for marker in (_JOB, _JOB_DIGEST):
         (stage.root / marker).unlink(missing_ok=True)
     for path in stage.root.iterdir():
         if path.is_dir() and path.name in STAGE_ENTRIES:

@@ -179,6 +179,7 @@ class Checked(Result):
 class Report(Checked):
     format_version: Literal[1] = 1
     qkconvert_version: str = __version__
+    fit_version: int | None = None  # None if the record doesn't say which fit made the model
     source: Source
     options: FitOptions | None  # None after healing a model that had no record
     calibration: TextUsed | None

@@ -70,7 +70,9 @@ def heal(
             _check_teacher(student, source)
             models = {"model": fingerprint(student.tensors), "teacher": fingerprint(source.tensors)}
             job = Job(heals=True, models=models, asked=healing_plan.asked, resolved=healing_plan.resolved)
-            with staged(path, job, overwrite) if is_main else nullcontext(Stage.beside(path, job)) as stage:
+            stage = Stage.beside(path, job)
+            stage.refuse_to_lose_training(overwrite)  # in every process, so that none is left waiting
+            with staged(path, job, overwrite) if is_main else nullcontext():
                 accelerator.wait_for_everyone()
                 healer = Healer(student, source, healing_plan, stage)
                 with tracking(accelerator, healing_plan.recipe):
