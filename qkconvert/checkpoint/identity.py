@@ -21,8 +21,13 @@ def describe(name: str, revision: str | None, architecture: Architecture, tensor
             if not tensor.isfinite().all():
                 raise InputError(f"{key} holds NaN or infinity.", "Use a checkpoint from before it diverged.")
             digest.update(_bytes(tensor[::8].to(tensors.entries[key].dtype)))  # a merge, as it would be saved
-    model_type = architecture.config.model_type
-    return Source(name=name, revision=revision, model_type=model_type, digest=digest.hexdigest()[:16])
+    return Source(
+        name=name,
+        revision=revision,
+        model_type=architecture.config.model_type,
+        class_name=architecture.class_name,
+        digest=digest.hexdigest()[:16],
+    )
 
 
 def fingerprint(tensors: Tensors) -> str:

@@ -15,7 +15,7 @@ from ..output.tokenizer import copy_tokenizer
 from ..output.writer import write_the_rest, write_weights
 from ..progress import warn
 from ..results.record import Checked, Healing, Report
-from ..text.windows import Packer
+from ..text.windows import Packer, digest
 from .inherited import check_inherited, inherited_plan
 from .loop import History, Trainer
 from .merge import adapter_tensors, merged, write_adapter
@@ -85,6 +85,7 @@ class Healer:
         healing = Healing(
             recipe=recipe,
             data=self.healing_plan.data,
+            digest=digest(self.healing_plan.windows),
             tokens=history.step * recipe.batch_windows * recipe.seq_len,
             kl_by_step=history.kl_by_step,
             kept_step=kept_step,

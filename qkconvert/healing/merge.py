@@ -14,6 +14,7 @@ from ..checkpoint.tensors import Edited, Tensors
 from ..families.architecture import Architecture
 from ..files import write_json
 from ..options import Recipe
+from ..results.privacy import public_name
 from .student import lora_config
 
 ADAPTER_FOLDER = "adapter"  # never the model's own folder, where it would be applied again on load
@@ -50,5 +51,6 @@ def write_adapter(
     folder.mkdir(exist_ok=True)
     tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in adapter.items()}
     (folder / "adapter_model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
-    config = lora_config(checkpoint, recipe).to_dict() | {"base_model_name_or_path": base, "inference_mode": True}
+    config = lora_config(checkpoint, recipe).to_dict()
+    config |= {"base_model_name_or_path": base and public_name(base), "inference_mode": True}
     write_json(folder / "adapter_config.json", config)

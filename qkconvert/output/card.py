@@ -11,7 +11,8 @@ from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location, is_repo_id
 from ..families.runtimes import keeps_its_chat_format, runtime_problems, verdict
 from ..progress import printable
-from ..results.record import RECORD_FILE, Report
+from ..results.privacy import is_path, without_paths
+from ..results.record import RECORD_FILE, Report, shareable
 from .tables import Rows, fidelity_rows
 
 _INHERITED = ("license", "license_name", "license_link", "language", "base_model")
@@ -19,25 +20,19 @@ _FRONT_MATTER_BYTES = 2**18
 
 
 def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[str, Any]) -> None:
-    """`origin` is the model that this one was made from, and `config` this one's config."""
-    name = Path(report.source.name).name if Path(report.source.name).is_absolute() else report.source.name
-    metadata = _inherited_metadata(origin) | ({"base_model": name} if report.source.revision else {})
-    if not _is_hub_id(metadata.get("base_model")):  # a trainer writes a local path there
-        metadata.pop("base_model", None)
-    task = origin.architecture.task
-    metadata |= {"library_name": "transformers", "pipeline_tag": task.pipeline, "tags": ["qk-norm", "qkconvert"]}
+    """Write README.md. `origin` is the model that this one was made from, and `config` this one's config."""
+    report = shareable(report)
+    name = _text(report.source.name)
+    style = config.get("qk_norm_style", "qwen3")
+    healed = " and healed with LoRA" if report.healing else ""
     runtimes = runtime_problems(config, export_features_of(origin))
-    trust = ", trust_remote_code=True" if "auto_map" in config else ""
     sections = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# {_text(name)} with QK-norm",
+        f"---\n{yaml.safe_dump(_metadata(report, origin), sort_keys=False)}---",
+        f"# {name} with QK-norm",
         *(f"> **This model failed its self-check.** {_text(failure)}" for failure in report.failures()),
-        f"This is {_text(name)}, with a norm on its attention queries and keys "
-        f"(style `{config.get('qk_norm_style', 'qwen3')}`)"
-        f", added by qkconvert{' and healed with LoRA' if report.healing else ''}. The source's licence still applies. "
-        f"`{RECORD_FILE}` has the options and each layer's figures.",
-        f"```python\nfrom transformers import {task.auto_class}\n\n"
-        f'model = {task.auto_class}.from_pretrained("path/to/this/folder"{trust})\n```',
+        f"This is {name}, with a norm on its attention queries and keys (style `{style}`), added by qkconvert{healed}. "
+        f"The source's licence still applies. `{RECORD_FILE}` has the options and each layer's figures.",
+        *_how_to_load(report, origin.architecture.task.auto_class, config),
         "## Self-check",
         _table(("Measure", "Result"), fidelity_rows(report)),
         "## Runtimes",
@@ -46,6 +41,31 @@ def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[st
         "\n".join(f"- {caution}" for caution in _cautions(report, config, origin.stores_output_bias)),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _metadata(report: Report, origin: Checkpoint) -> dict[str, Any]:
+    """The card's front matter."""
+    metadata = _inherited_metadata(origin)
+    if report.source.revision:
+        metadata["base_model"] = report.source.name
+    if not _is_hub_id(metadata.get("base_model")):  # a trainer writes a local path there
+        metadata.pop("base_model", None)
+    pipeline = origin.architecture.task.pipeline
+    metadata |= {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["qk-norm", "qkconvert"]}
+    return without_paths(metadata, paths=[])
+
+
+def _how_to_load(report: Report, auto_class: str, config: dict[str, Any]) -> list[str]:
+    trust = ", trust_remote_code=True" if "auto_map" in config else ""
+    code = f"from transformers import {auto_class}\n\n"
+    code += f'model = {auto_class}.from_pretrained("path/to/this/folder"{trust})'
+    old, new = report.source.class_name, config["architectures"][0]
+    if old == new:  # it had its norms already, and was only cooled
+        advice = f"**Its class is `{new}`.** Don't load it as a class without QK-norm"
+    else:
+        advice = f"**Its class has changed from `{old}` to `{new}`.** Don't load it as `{old}`"
+    harm = "that drops the norms with only a warning, and wrecks the model"
+    return [f"{advice}: {harm}. `{auto_class}` picks the right class:", f"```python\n{code}\n```"]
 
 
 def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) -> list[str]:
@@ -91,7 +111,7 @@ def _front_matter(location: Location) -> dict[str, Any]:
 
 def _is_hub_id(value: Any) -> bool:
     names = value if isinstance(value, list) else [value]
-    return all(isinstance(name, str) and "/" in name and is_repo_id(name) for name in names)
+    return all(isinstance(name, str) and is_repo_id(name) and not is_path(name) for name in names)
 
 
 def _is_flat(value: Any) -> bool:

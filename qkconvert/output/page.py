@@ -8,6 +8,7 @@ import jinja2
 
 from ..progress import printable
 from ..results.inspection import LARGE_LOGIT, Inspection
+from ..results.privacy import public_name
 
 MARKER = b'<meta name="generator" content="qkconvert">'
 
@@ -49,7 +50,7 @@ def render_page(inspection: Inspection) -> str:
     }
     return template.render(
         inspection=inspection,
-        name=printable(inspection.model),
+        name=printable(public_name(inspection.model)),
         logits=logits,
         lengths=lengths,
         covering=LogScale.covering,

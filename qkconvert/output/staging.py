@@ -15,6 +15,7 @@ from ..progress import warn
 from ..results.record import refuse_newer
 from .destination import LOCK_FILE, STAGE_ENTRIES, check_free, partial_folder, seal
 from .job import FORMAT_VERSION, Job
+from .settings import remove_paths_from_settings
 
 TRAINER_FILE = "trainer.pt"
 _JOB, _JOB_DIGEST, _REPLACED = "job.json", "job", "replaced"
@@ -131,6 +132,7 @@ def _adopt(stage: Stage) -> None:
 
 
 def _publish(stage: Stage, out: Path, overwrite: bool) -> None:
+    remove_paths_from_settings(stage.files)
     seal(stage.files)
     for path in stage.files.rglob("*"):
         if path.is_file():

@@ -20,6 +20,8 @@ from .tables import Rows, cap_rows, fidelity_rows, plan_rows
 def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: Path | None = None) -> None:
     if as_json:  # a report is printed as it was saved, with its list of files
         saved = read_json(out / RECORD_FILE) if out and isinstance(result, Report) else None
+        if saved and isinstance(result, Report) and result.resume:  # its lines need the real path
+            saved["resume"] = result.resume.model_dump(mode="json")
         print(json.dumps(saved or result.model_dump(mode="json"), indent=2))
         return
     table = Table(

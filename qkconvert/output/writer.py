@@ -14,6 +14,7 @@ from ..files import write_json
 from ..results.record import Report, write_record
 from .card import write_card
 from .shards import write_shards
+from .sources import remember_source
 
 _LICENCES = r"(licen[cs]e|use_policy|notice)[^/]*"
 _AUXILIARY_FILES = re.compile(
@@ -46,6 +47,7 @@ def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: 
         shutil.copyfile(path, folder / path.name)
     write_card(folder, report, origin, fields)
     write_record(folder, report)
+    remember_source(report)
     origin.check_unchanged()
     fields = {key: value for key, value in fields.items() if key != "torch_dtype"}  # the older name of dtype
     write_json(folder / "config.json", dict(sorted((fields | {"dtype": origin.dtype_name}).items())))

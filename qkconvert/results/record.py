@@ -1,5 +1,6 @@
 """The result of converting, patching or healing. Saved, it is qkconvert.json."""
 
+import re
 import statistics
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from ..errors import InputError
 from ..files import read_json, write_json
 from ..options import DEFAULT_MAX_KL, FitOptions, Recipe
 from .base import Result
+from .privacy import is_path, without_paths
 from .resumption import Resumption
 
 RECORD_FILE = "qkconvert.json"
@@ -40,9 +42,10 @@ def short(value: float) -> str:
 
 
 class Source(Result):
-    name: str  # a hub id or an absolute path
+    name: str  # a hub id or an absolute path, of which the saved record has only the base name
     revision: str | None
     model_type: str
+    class_name: str | None = None
     digest: str  # of its q and k weights
     tokenizer: str | None = None  # the models that these were taken from, if it had none of its own
     config: str | None = None
@@ -123,6 +126,7 @@ class TextUsed(Result):
 class Healing(Result):
     recipe: Annotated[Recipe, BeforeValidator(Recipe.as_run)]
     data: str | None
+    digest: str | None = None  # of the text that it trained on
     tokens: int
     kl_by_step: dict[int, float]  # held-out, as trained; step 0 is the input
     kept_step: int
@@ -189,7 +193,18 @@ class Report(Checked):
 
 
 def write_record(folder: Path, report: Report) -> None:
-    write_json(folder / RECORD_FILE, report.model_dump(mode="json"))
+    write_json(folder / RECORD_FILE, shareable(report).model_dump(mode="json"))
+
+
+def shareable(report: Report) -> Report:
+    """The report as it may be uploaded: every path in it is cut to its base name."""
+    source = report.source
+    names = [source.name, source.base, source.tokenizer, source.config, report.options and report.options.data]
+    names += [healing.data for healing in report.healing]
+    paths = [name for name in names if isinstance(name, str) and is_path(name)]
+    if report.resume:  # its lines name the output in quotes
+        paths += re.findall(r'"([^"]*)"', "\n".join(report.resume.script))
+    return without_paths(report, paths)
 
 
 def read_record(path: Path) -> Report:

@@ -25,7 +25,7 @@ from ..output.staging import Stage, staged
 from ..progress import warn
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report
-from .pairs import open_source_of
+from .pairs import open_recorded_source, open_source_of
 
 _NAME_IT = "Give --teacher the model that it was converted from."
 
@@ -97,7 +97,7 @@ def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:
         raise InputError(f"{student.name} has no {RECORD_FILE} to name its source.", _NAME_IT)
     else:
         try:
-            teacher = open_source_of(student, record, record.source.name, revision=record.source.revision, **trust)
+            teacher = open_recorded_source(student, record, **trust)
         except InputError as error:
             raise InputError(f"The recorded source can't be opened. {error}", _NAME_IT) from error
     difference = next(iter(changed_settings(teacher, student)), None)
