@@ -221,8 +221,6 @@ def test_every_command_refuses_a_faulty_source(source, converted_of, out, refuse
 
 LAYOUTS = {
     "model_world_size_2_rank_0.pt": "verl.model_merger",
-    "global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt": "zero_to_fp32.py",
-    "mp_rank_00_model_states.pt": "in the folder above",
     "__0_0.distcp": "accelerate merge-weights",
     "model-rank0.safetensors": "one for each rank",
     "consolidated.00.pth": "Meta's or Mistral's own format",

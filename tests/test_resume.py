@@ -247,12 +247,6 @@ class Trap:
         return os.mkdir, (str(self.path),)
 
 
-def by_deepspeed(path):
-    path.unlink()
-    (path.parent / "global_step3").mkdir()
-    (path.parent / "global_step3/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt").touch()
-
-
 def by_sorted_names(path):
     model = tiny.model()
     optimizer = AdamW([parameter for _, parameter in sorted(model.named_parameters())])
@@ -263,7 +257,6 @@ def by_sorted_names(path):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (by_deepspeed, "DeepSpeed's partitions"),
         (by_sorted_names, "can't be matched"),
         (Path.unlink, "has none of"),
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "truncated"),

@@ -25,7 +25,7 @@ def check_duplicate_weights(weights: Weights) -> list[str]:
     for entry, files in _other_saves(weights):
         both = f"{location.name} holds both {used} and {entry}"
         try:
-            differs = _differ(weights, Weights(location, weights.name_of, entry))
+            differs = differ(weights, Weights(location, weights.name_of, entry))
         except InputError:
             warnings.append(f"{both}, which can't be read as weights. {used} is used.")
             continue
@@ -50,7 +50,7 @@ def _other_saves(weights: Weights) -> Iterator[tuple[str, list[str]]]:
             yield entry, files
 
 
-def _differ(one: Weights, other: Weights) -> bool:
+def differ(one: Weights, other: Weights) -> bool:
     names = sorted(name for name, entry in one.entries.items() if name in other and entry.shape and entry.nbytes)
     return not all(_agree(one, other, name) for name in {*names[:_SAMPLE], *names[-_SAMPLE:]})
 

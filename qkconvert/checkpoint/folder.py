@@ -31,6 +31,7 @@ from .merged import Merged
 from .shapes import check_saved_whole, check_tensors, expected_shapes
 from .tokenizer import load_tokenizer, tokenizer_files
 from .weights import Entry, Weights, weight_files
+from .zero.weights import with_masters
 
 # What a verb can take: a model without QK-norm, one that a conversion gives, either of those, or any decoder.
 Role = Literal["source", "converted", "either", "any"]
@@ -61,6 +62,7 @@ class Checkpoint:
     trust_remote_code: bool
     adapter: Adapter | None = None
     config_warnings: tuple[str, ...] = ()
+    prefers_masters: bool = True  # DeepSpeed's fp32 weights, over the files that from_pretrained loads
     settled: Listing | None = None  # takes the place of what the files' headers list
 
     @property
@@ -194,6 +196,7 @@ class Checkpoint:
             weights = Weights(self.location, architecture.name_of, self._entry_file)
             if weights.entry_file and not self._entry_file:
                 warnings = check_duplicate_weights(weights)
+            weights = with_masters(weights, self.prefers_masters and not self.adapter)
             check_saved_whole(self.location.name, weights.entries)
         if self._is_tied and architecture.embedding not in weights and architecture.head in weights.entries:
             weights.entries[architecture.embedding] = weights.entries.pop(architecture.head)
@@ -269,6 +272,7 @@ def open_checkpoint(
         trust_remote_code,
         adapter,
         tuple(warnings),
+        prefers_masters=role != "converted",
     )
 
 

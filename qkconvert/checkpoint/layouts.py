@@ -17,11 +17,7 @@ _LAYOUTS = {  # a file's name: what it shows, and the remedy
         "FSDP's shards, one for each rank",
         f"{_MERGE} `python -m verl.model_merger merge --backend fsdp --local_dir FOLDER --target_dir DIR`. {THEN_PASS}",
     ),
-    r"[^/]+/[^/]*_model_states\.pt": ("DeepSpeed's partitions of the weights", f"{ZERO_TO_FP32} {THEN_PASS}"),
-    r"[^/]*_model_states\.pt": (
-        "DeepSpeed's partitions of the weights",
-        f"Gather them with `python zero_to_fp32.py . DIR` in the folder above. {THEN_PASS}",
-    ),
+    r".*_model_states\.pt": ("DeepSpeed's partitions of the weights", "Download the checkpoint, and pass its folder."),
     r"(?!optimizer)([^/]+/)?[^/]*\.distcp": (
         "the shards of a distributed checkpoint",
         f"{_MERGE} `accelerate merge-weights SHARDS_FOLDER DIR`, or with your trainer's export script. {THEN_PASS}",

@@ -20,6 +20,7 @@ from .location import Location, hub_failures
 from .pickles import read_pickle
 from .sharded import FSDP_FULL, FSDP_SHARDED, METADATA_FILE, read_sharded_weights
 from .tensors import BLOCK_ROWS, Tensors
+from .zero.files import has_zero_files
 
 # In the order in which transformers prefers them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -136,6 +137,8 @@ def weight_files(location: Location, entry_file: str | None) -> tuple[list[str],
     entry = next((file for file in candidates if file in location.sizes), None)
     if entry is None and not location.repo and (location.folder / FSDP_SHARDED).is_dir():
         return [_SHARDED], set()
+    if entry is None and not location.repo and has_zero_files(location):
+        return [], set()  # zero/weights.py lists them
     if entry is None:
         raise _no_weights(location)
     if not entry.endswith(".json"):

@@ -1,7 +1,7 @@
 """What `convert` and `patch` share: fit a layer, check it as it will be saved, keep its new tensors, move on."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from ..checkpoint.tensors import Edited, Translated
 from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import Architecture, fused_name
-from ..families.family import RawConfig
+from ..families.family import RawConfig, TensorTransform
 from ..fit import FIT_VERSION
 from ..fit.layer import Fitted
 from ..options import FitOptions
@@ -43,6 +43,25 @@ class Converted:
     def changes(self) -> dict[str, Tensor]:
         """The tensors that are not the source's as they were."""
         return {name: self.tensors.read(name) for name in {*self.tensors.made, *self.translated.made}}
+
+    def unrounded(self, name: str) -> Tensor:
+        """One of `tensors` as it was before it was rounded to be saved."""
+        source = self.translated.base
+        if source.unrounded and name in self.tensors.made:
+            return self._fitted_in_fp32.read(name)
+        if name in self.translated.derived and name not in self.tensors.made:
+            how = self.translated.how(name)
+            return how(source.read(how.source))
+        return self.tensors.read(name)
+
+    def is_changed(self, name: str) -> bool:
+        """Whether a tensor is more than the source's, rounded."""
+        is_new = name in self.tensors.made or name in self.translated.added_biases
+        return is_new or self.translated.how(name) != TensorTransform(name)
+
+    @cached_property
+    def _fitted_in_fp32(self) -> Edited:
+        return self.layers.over(self.translated, "unrounded")
 
     def config_notes(self) -> RawConfig:
         """For the config, where they outlive `save_pretrained`."""
@@ -92,6 +111,8 @@ class Conversion:
         fitted, cooling = self._fit(layer)
         saved = self._as_saved(layer, fitted)
         self._layers.add(layer.index, saved, fitted.maps)
+        if self._source.tensors.unrounded:
+            self._layers.add_unrounded(layer.index, self._in_target_form(layer, fitted))
         q_channels, k_channels = (c[:1] if len(set(c)) == 1 else c for c in fitted.channels)
         ballast = Ballast(q_channels=q_channels, k_channels=k_channels)
         if not fitted.maps:  # the rows are as they were
@@ -134,15 +155,21 @@ class Conversion:
     def _ceiling(self, layer: Layer, fitted: Fitted) -> float:
         return self._check.ceiling(self._converted(layer, self._as_saved(layer, fitted)))
 
+    def _in_target_form(self, layer: Layer, fitted: Fitted) -> dict[str, Tensor]:
+        target, tensors = self._target.architecture, {}
+        for part, tensor in fitted.tensors.items():
+            name = target.attention_path(layer.index) + part
+            tensor = tensor - target.family.gain_offset if "_norm." in part else tensor
+            tensors[name] = self._translated.how(name).with_gates(tensor)
+        return tensors
+
     def _as_saved(self, layer: Layer, fitted: Fitted) -> dict[str, Tensor]:
         """In the target's form, and rounded to the dtype of the tensor that each replaces, or else of q_proj."""
         target, saved = self._target.architecture, {}
         path, entries = target.attention_path(layer.index), self._translated.entries
-        for part, tensor in fitted.tensors.items():
-            name = path + part
-            tensor = tensor - target.family.gain_offset if "_norm." in part else tensor
+        for name, tensor in self._in_target_form(layer, fitted).items():
             dtype = entries[name if name in entries else f"{path}q_proj.weight"].dtype
-            saved[name] = self._translated.how(name).with_gates(tensor).to(dtype).contiguous()
+            saved[name] = tensor.to(dtype).contiguous()
         if not torch.stack([tensor.isfinite().all() for tensor in saved.values()]).all():
             name = next(name for name, tensor in saved.items() if not tensor.isfinite().all())
             cause = f"The new {name} is not finite in {saved[name].dtype}."

@@ -24,9 +24,13 @@ class ConvertedLayers:
         for kind, content in (("tensors", tensors), ("maps", parts)):
             save_file({name: tensor.cpu().contiguous() for name, tensor in content.items()}, self._path(kind, layer))
 
-    def over(self, base: Tensors) -> Edited:
+    def add_unrounded(self, layer: int, tensors: Mapping[str, Tensor]) -> None:
+        """The same tensors in fp32, for a run's master weights."""
+        save_file({name: t.float().cpu().contiguous() for name, t in tensors.items()}, self._path("unrounded", layer))
+
+    def over(self, base: Tensors, kind: str = "tensors") -> Edited:
         made = {}
-        for path in (self._path("tensors", layer) for layer in range(self._architecture.depth)):
+        for path in (self._path(kind, layer) for layer in range(self._architecture.depth)):
             with safe_open(path, "pt", backend="pread") as file:
                 for name, stored in ((name, file.get_slice(name)) for name in file.offset_keys()):
                     made[name] = Lazy(tuple(stored.get_shape()), DTYPES[stored.get_dtype()], partial(_read, path, name))

@@ -110,11 +110,10 @@ class Carry:
         """The source's master weights where nothing changed, and else the converted model's own weights."""
         prefix = wrapper_prefix(self._state.masters)
         old = {name.removeprefix(prefix): lazy for name, lazy in self._state.masters.items()}
-        changed = {*converted.tensors.made, *converted.translated.made}
         masters = {}
         for name, shape in self._mapping.target.items():
             like = old.get(self._mapping.source_of(name))
-            if like and name in changed:
+            if like and converted.is_changed(name):
                 masters[prefix + name] = Lazy(shape, like.dtype, partial(_read, converted, name, like.dtype))
             elif like and name in self._mapping.new:  # a bias that the new class has, and that stays zero
                 masters[prefix + name] = Lazy(shape, like.dtype, partial(torch.zeros, shape, dtype=like.dtype))
@@ -124,7 +123,7 @@ class Carry:
 
 
 def _read(converted: Converted, name: str, dtype: torch.dtype) -> torch.Tensor:
-    return converted.tensors.read(name).to(dtype)
+    return converted.unrounded(name).to(dtype)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from ..results.resumption import Resumption, SavedBy
 from .carry import Carry, Hints
 from .formats import Format
 from .formats.torch_optim import FsdpSharded, TorchSave
+from .formats.zero import Zero
 from .param_mapping import ParamMapping
 from .script import script_lines
-from .weights import resume_files, write_resume_files
+from .weights import read_state_dict, resume_files, write_resume_files
 
 TRAINER_STATE = "trainer_state.json"
 _MAX_HISTORY_BYTES = 2**30  # that file may log every step of a run
@@ -29,9 +30,8 @@ _COPIED = {  # these say nothing of the parameters, so they are not even opened
     "data loader": r"(sampler|dl_state_dict)(_\d+)?\.bin",
     "registered objects": r"custom_checkpoint_\d+\.pkl",
 }
-_DEEPSPEED = r"[^/]+/[^/]*_(optim|model)_states\.pt"
+_DEEPSPEED = r".*_(optim|model)_states\.pt"
 _LEFT = r"([^/]*optim[^/]*|scheduler_\d+|(pytorch_)?model_\d+)\.(pt|pth|bin|safetensors)|optimizer_\d+/\.metadata"
-_AFRESH = "Start a new run from the output, with a new warm-up."
 _DECAYED = (
     "The optimizer decays the model's norms, so it will decay the new gains too, which flattens attention. To "
     "spare them, load the checkpoint in your script and call qkconvert.patch(..., optimizer=optimizer) instead."
@@ -130,8 +130,7 @@ class SavedRun:
             path = self._folder / self._optimizer_file
             return TorchSave(path) if path.suffix else FsdpSharded(path)
         if self._files(_DEEPSPEED):
-            stopped = f" This one stopped at step {self._step:,}." if self._step else ""
-            raise CannotCarry("its moments and fp32 weights are in DeepSpeed's partitions", _AFRESH + stopped)
+            return Zero(self._source.location, partial(read_state_dict, source=self._source, target=self._target))
         raise CannotCarry(f"the checkpoint has none of {', '.join(_OPTIMIZERS)}", "If another has, convert that one.")
 
     def _write_counters(self, folder: Path) -> None:

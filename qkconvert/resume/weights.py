@@ -43,6 +43,10 @@ def write_resume_files(folder: Path, files: list[str], source: Checkpoint, targe
             _hide_from_accelerate(folder, tensors)
 
 
+def read_state_dict(folder: Path, source: Checkpoint, target: Architecture) -> dict[str, Lazy]:
+    return _state_dict(source, target, Weights(locate(folder), target.name_of))
+
+
 def _state_dict(source: Checkpoint, target: Architecture, tensors: Tensors) -> dict[str, Lazy]:
     """A tied weight is one object under two names."""
     model, state, by_tensor = Model(target, tensors, torch.device("cpu")), {}, dict[int, Lazy]()

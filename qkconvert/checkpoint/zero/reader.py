@@ -1,0 +1,197 @@
+"""One DeepSpeed save as whole, named tensors, which stay on disk until they are loaded."""
+
+from typing import Any, NamedTuple
+
+from ...errors import InputError, first_line
+from ..lazy import Lazy, leaves
+from ..location import Location
+from ..pickles import read_pickle
+from ..records import Record
+from ..training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
+from .files import FROM_EVERY_NODE, check_ranks, find_zero_files, unsupported
+from .partitions import Flat, Partitioning, Shapes, Striped
+from .settings import find_partitioning, joined
+
+_PARALLELISM = {"tp_degree": "tensor parallelism", "pp_degree": "pipeline parallelism"}
+
+
+class Shard:
+    """One rank's optim_states file."""
+
+    def __init__(self, file: str, content: dict[str, Any]) -> None:
+        self.file, self.content = file, content
+        self.zero: dict[str, Any] = content["optimizer_state_dict"]
+        self.is_stage_3 = "fp32_flat_groups" in self.zero
+        self.masters_key = "fp32_flat_groups" if self.is_stage_3 else "single_partition_of_fp32_groups"
+        self.optimizer_key = "optimizer_state_dict" if self.is_stage_3 else "base_optimizer_state"
+        self.masters: list[Lazy] = self.zero[self.masters_key]
+        self.optimizer: dict[str, Any] = self.zero[self.optimizer_key]  # whose parameters are the flat tensors
+
+    def state_of(self, index: int) -> ParamState:
+        return self.optimizer["state"].get(index, {})
+
+
+class Group(NamedTuple):
+    """One of the optimizer's groups."""
+
+    settings: dict[str, Any]
+    shapes: Shapes  # in the optimizer's order
+    flats: dict[int, Flat]  # by their numbers in the optimizer
+
+
+class ZeroCheckpoint:
+    """Opening it raises `InputError` unless its files are whole, agree, and are cut exactly as we would cut them."""
+
+    def __init__(self, location: Location) -> None:
+        self.location, self.files = location, find_zero_files(location)
+        try:
+            self._open()
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            feature = f"contents that qkconvert doesn't know ({type(error).__name__}: {first_line(error)})"
+            raise self._unsupported(feature) from error
+
+    @property
+    def module(self) -> dict[str, Lazy]:
+        """The model's state_dict, in the dtypes that it trains in. In stage 3 the parameters are empty."""
+        return self.models[0]["module"]
+
+    def weights(self) -> dict[str, Lazy]:
+        """The best copy of each tensor, which is the master for those that train."""
+        weights = {name: tensor for name, tensor in self.module.items() if tensor.numel}
+        weights |= self._frozen | self._masters()
+        for alias, name in (self.models[0].get("shared_params") or {}).items():
+            if name in weights:
+                weights[alias] = weights[name]
+        return weights
+
+    def training_state(self) -> TrainingState:
+        if not self.shards:
+            raise CannotCarry("DeepSpeed's optim_states files are not there", "If a copy has them, convert that one.")
+        groups, states = [], dict[Key, ParamState]()
+        for group in self.groups:
+            groups.append(ParamGroup(group.settings, list(group.shapes), list(group.shapes)))
+            for index, flat in group.flats.items():
+                states |= self._states(index, flat)
+        return TrainingState([OptimizerState(groups, states)], self._masters())
+
+    def _open(self) -> None:
+        if not self.files.model:
+            cause = f"{self.location.name} has {self.files.optimizer[0]}, but no model_states file beside it."
+            raise InputError(cause, FROM_EVERY_NODE)
+        self.models: list[dict[str, Any]] = [self._read(file) for file in self.files.model]
+        self.ranks: int = self.models[0]["dp_world_size"]
+        self.is_stage_3 = "zero_pp_rank" in self.files.model[0].rpartition("/")[2]
+        self._refuse_parallelism()
+        self.shards = [Shard(file, self._read(file)) for file in self.files.optimizer]
+        self._check_shards()
+        self._frozen = self._gather_frozen()
+        self.groups: list[Group] = []
+        if self.shards:
+            self._cut_groups()
+
+    def _read(self, file: str) -> dict[str, Any]:
+        return read_pickle(self.location.fetch(file))
+
+    def _refuse_parallelism(self) -> None:
+        """The names of the files tell too, unless only one rank's were copied."""
+        model = self.models[0]
+        for key, feature in _PARALLELISM.items():
+            if model.get("checkpoint_parallel_dimensions", {}).get(key, 1) > 1:
+                raise self._unsupported(feature)
+        if model["module"] is None:
+            raise self._unsupported("pipeline parallelism")
+        if model["mp_world_size"] > 1:
+            raise self._unsupported("tensor parallelism")
+        if model.get("num_experts"):
+            raise self._unsupported("expert parallelism")
+
+    def _check_shards(self) -> None:
+        check_ranks(self.location, self.files.model, self.ranks if self.is_stage_3 else 1)
+        for file, model in zip(self.files.model, self.models, strict=True):
+            if model["global_steps"] != self.models[0]["global_steps"]:
+                raise self._mixed(self.files.model[0], file)
+        if not self.shards:
+            return
+        first = self.shards[0]
+        if not isinstance(first.optimizer, dict):
+            raise self._unsupported("elastic_checkpoint")
+        check_ranks(self.location, self.files.optimizer, self.ranks)
+        progress = _progress(first)
+        for shard in self.shards[1:]:
+            if _progress(shard) != progress:
+                raise self._mixed(first.file, shard.file)
+
+    def _cut_groups(self) -> None:
+        """Cuts the source's groups as the output's will be cut, which must give just what the files hold."""
+        first, saved_shapes = self.shards[0], self.models[0]["param_shapes"]
+        self.partitioning: Partitioning = find_partitioning(self.location, self.models[0], first.zero)
+        for group in first.optimizer["param_groups"]:
+            saved = [saved_shapes[index] for index in group["params"]]
+            shapes = self.partitioning.in_optimizer_order(joined(saved))
+            flats = self.partitioning.cut(shapes)
+            if [list(flat.shapes) for flat in flats] != list(map(list, saved)):
+                raise self._unsupported("sub-groups that its sub_group_size doesn't give")
+            settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            self.groups.append(Group(settings, shapes, dict(zip(group["params"], flats, strict=True))))
+        for rank, shard in enumerate(self.shards):
+            for index, flat in self.flats().items():
+                if shard.masters[index].numel not in (flat.length, flat.length - flat.padding(rank)):
+                    raise self._unsupported(f"partitions of other sizes than ZeRO's ({shard.file})")
+
+    def flats(self) -> dict[int, Flat]:
+        return {index: flat for group in self.groups for index, flat in group.flats.items()}
+
+    def _masters(self) -> dict[str, Lazy]:
+        masters = {}
+        for index, flat in self.flats().items():
+            partitions = [shard.masters[index] for shard in self.shards]
+            masters |= {name: flat.gather(name, partitions) for name in flat.shapes}
+        return masters
+
+    def _gather_frozen(self) -> dict[str, Lazy]:
+        """Stage 3 keeps each rank's part of a frozen parameter in that rank's model_states file."""
+        if not self.is_stage_3:
+            return {}
+        frozen = {}
+        for name, shape in (self.models[0].get("frozen_param_shapes") or {}).items():
+            flat = Striped.of({name: shape}, self.ranks)
+            partitions = [model["frozen_param_fragments"][name] for model in self.models]
+            if any(partition.numel != flat.length for partition in partitions):
+                raise self._unsupported(f"a frozen parameter of another size than ZeRO's ({name})")
+            frozen[name] = flat.gather(name, partitions)
+        return frozen
+
+    def _states(self, index: int, flat: Flat) -> dict[str, ParamState]:
+        """Each parameter gets its own part of the moments, and the step count that they all share."""
+        ranks = [shard.state_of(index) for shard in self.shards]
+        states: dict[str, ParamState] = {name: {} for name in flat.shapes}
+        for key, value in ranks[0].items():
+            partitions = [state.get(key) for state in ranks]
+            if is_scalar(value):
+                parts = dict.fromkeys(states, value)
+            elif all(isinstance(part, Lazy) and part.shape == (flat.length,) for part in partitions):
+                parts = {name: flat.gather(name, partitions) for name in states}
+            else:
+                raise self._unsupported(f"an optimizer whose {key} has no value for each weight")
+            for name, part in parts.items():
+                states[name][key] = part
+        return {name: state for name, state in states.items() if state}
+
+    def _unsupported(self, feature: str) -> InputError:
+        return unsupported(self.location, self.files.tag, feature)
+
+    def _mixed(self, one: str, other: str) -> InputError:
+        cause = f"In {self.location.name}, {one} and {other} are from different steps."
+        return InputError(cause, "Copy the files of one save from every node, or convert an earlier checkpoint.")
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether an entry of the optimizer's state is a count or a setting, not a value for each weight."""
+    return not isinstance(value, Record) and all(tensor.shape == () for tensor in leaves(value))
+
+
+def _progress(shard: Shard) -> list[float]:
+    """The step counts and learning rates, on which all ranks of one save agree."""
+    tables = [*shard.optimizer["param_groups"], *shard.optimizer["state"].values()]
+    values = [table[key] for table in tables for key in ("step", "lr") if key in table]
+    return [float(value.load() if isinstance(value, Lazy) else value) for value in values]

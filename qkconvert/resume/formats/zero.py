@@ -1,0 +1,177 @@
+"""DeepSpeed's checkpoints. ZeRO's flat partitions shift when gains are added, so they are all cut again."""
+
+import itertools
+import shutil
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...checkpoint.lazy import Lazy, leaves, map_leaves
+from ...checkpoint.location import Location
+from ...checkpoint.pickles import read_pickle
+from ...checkpoint.records import Global, Record
+from ...checkpoint.training_state import Key, OptimizerState, ParamGroup, ParamState, TrainingState
+from ...checkpoint.zero.files import LATEST, RECOVERY_SCRIPTS
+from ...checkpoint.zero.partitions import Flat, Joined, Striped
+from ...checkpoint.zero.reader import Group, Shard, ZeroCheckpoint, is_scalar
+from ..storage import write_pickle
+
+_SCRATCH_FILE = "computed.tmp"
+_TRAINERS_SCHEDULE = "scheduler.pt"
+_BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs"}  # the lists in a schedule's state
+_FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
+
+
+class Zero:
+    """The output has the source's files, for the same ranks. What says nothing of the parameters passes through."""
+
+    def __init__(self, location: Location, state_dict_in: Callable[[Path], dict[str, Lazy]]) -> None:
+        """`state_dict_in` reads the converted model's state_dict from a folder that holds its weights."""
+        self._location, self._state_dict_in = location, state_dict_in
+
+    def read(self) -> TrainingState:
+        self._source = ZeroCheckpoint(self._location)
+        state = self._source.training_state()
+        return replace(state, optimizers=[self._with_dropped_group(state.optimizers[0])])
+
+    def write(self, state: TrainingState, folder: Path) -> None:
+        source, [optimizer] = self._source, state.optimizers
+        tag = source.files.tag or self._location.folder.name
+        (folder / tag).mkdir(parents=True, exist_ok=True)
+        weights = self._state_dict_in(folder)
+        groups = self._cut(optimizer, state.masters)
+        tensors = optimizer.states, state.masters, self._frozen(weights, state.masters)
+        with _computed_once(tensors, folder / _SCRATCH_FILE) as (states, masters, frozen):
+            for rank, shard in enumerate(source.shards):
+                write_pickle(self._optim_states(rank, groups, states, masters), folder / tag / Path(shard.file).name)
+            for rank, file in enumerate(source.files.model):
+                write_pickle(self._model_states(rank, groups, weights, frozen), folder / tag / Path(file).name)
+        if len(groups) > len(source.groups):
+            self._write_schedule(folder, len(groups))
+        for script in RECOVERY_SCRIPTS:
+            if script in self._location.sizes:
+                shutil.copy(self._location.fetch(script), folder / script)
+        (folder / LATEST).write_text(tag, encoding="utf-8")
+
+    def _with_dropped_group(self, optimizer: OptimizerState) -> OptimizerState:
+        """Where only matrices train, DeepSpeed drops the Trainer's empty second group, which the gains may fill."""
+        config, groups = self._source.models[0].get("ds_config", {}), self._source.groups
+        has_trainers_groups = _TRAINERS_SCHEDULE in self._location.sizes and "optimizer" not in config
+        if not has_trainers_groups or len(groups) > 1 or any(len(shape) < 2 for shape in groups[0].shapes.values()):
+            return optimizer
+        [decayed] = optimizer.groups
+        return replace(optimizer, groups=[decayed, ParamGroup(decayed.settings | {"weight_decay": 0.0}, [], [])])
+
+    def _write_schedule(self, folder: Path, groups: int) -> None:
+        """The Trainer's schedule, with the first group's entries for the one that has come back."""
+        schedule = read_pickle(self._location.fetch(_TRAINERS_SCHEDULE))
+        for key in _BY_GROUP & schedule.keys():
+            schedule[key] = [schedule[key][0] for _ in range(groups)]
+        write_pickle(schedule, folder / _TRAINERS_SCHEDULE)
+
+    def _cut(self, optimizer: OptimizerState, masters: dict[str, Lazy]) -> list[Group]:
+        groups, numbers = [], itertools.count()
+        for index, group in enumerate(optimizer.groups):
+            shapes = {str(name): torch.Size(masters[str(name)].shape) for name in group.keys}
+            if shapes or index < len(self._source.groups):
+                flats = {next(numbers): flat for flat in self._source.partitioning.cut(shapes)}
+                groups.append(Group(group.settings, shapes, flats))
+        return groups
+
+    def _frozen(self, weights: dict[str, Lazy], masters: dict[str, Lazy]) -> dict[str, Lazy]:
+        """The parameters that no group holds, if the source saved its own. A tied one counts under its first name."""
+        model = self._source.models[0]
+        if model.get("frozen_param_shapes") is None:
+            return {}
+        left_out = {*masters, *model["buffer_names"], *model["shared_params"]}
+        return {name: tensor for name, tensor in weights.items() if name not in left_out}
+
+    def _optim_states(
+        self, rank: int, groups: list[Group], states: dict[Key, ParamState], masters: dict[str, Lazy]
+    ) -> dict[str, Any]:
+        shard = self._source.shards[rank]
+        flat_states, flat_masters, param_groups = {}, [], []
+        for place, group in enumerate(groups):
+            param_groups.append(group.settings | {"params": list(group.flats)})
+            for index, flat in group.flats.items():
+                if state := _flat_state(flat, rank, states, self._old_state(shard, place)):
+                    flat_states[index] = state
+                master = flat.partition(rank, masters, shard.masters[0].dtype)
+                is_trimmed = "zero_stage" in shard.zero  # BF16_Optimizer keeps the padding
+                flat_masters.append(master.flat(0, flat.length - flat.padding(rank)) if is_trimmed else master)
+        optimizer = shard.optimizer | {"state": flat_states, "param_groups": param_groups}
+        zero = shard.zero | {shard.optimizer_key: optimizer, shard.masters_key: flat_masters}
+        if not shard.is_stage_3:
+            zero |= {key: value for key, value in _layout(groups, rank).items() if key in zero}
+        return shard.content | {"optimizer_state_dict": zero}
+
+    def _old_state(self, shard: Shard, place: int) -> ParamState:
+        """The state of the first flat tensor of the source's group in this place, or else of any."""
+        groups = self._source.groups
+        indices = groups[place].flats if place < len(groups) else ()
+        return shard.state_of(next(iter(indices), 0))
+
+    def _model_states(
+        self, rank: int, groups: list[Group], weights: dict[str, Lazy], frozen: dict[str, Lazy]
+    ) -> dict[str, Any]:
+        source = self._source
+        model = dict(source.models[rank])
+        model["param_shapes"] = [OrderedDict(flat.shapes) for group in groups for flat in group.flats.values()]
+        model["module"] = OrderedDict(weights | frozen)
+        fragments = OrderedDict(frozen)
+        if source.is_stage_3:
+            for name in weights:
+                if name not in model["buffer_names"]:
+                    model["module"][name] = torch.empty(0, dtype=weights[name].dtype)
+            for name, tensor in frozen.items():
+                fragments[name] = Striped.of({name: tensor.shape}, source.ranks).partition(rank, frozen, tensor.dtype)
+        if model.get("frozen_param_shapes") is not None:
+            model["frozen_param_shapes"] = OrderedDict({name: torch.Size(frozen[name].shape) for name in frozen})
+            model["frozen_param_fragments"] = fragments
+        return model
+
+
+def _flat_state(flat: Flat, rank: int, states: dict[Key, ParamState], old: ParamState) -> ParamState:
+    """The state of one partition. Its parameters share one step count, so that is kept from the `old` state."""
+    flat_state = {}
+    for key, value in old.items():
+        if is_scalar(value):
+            flat_state[key] = value
+        else:
+            flat_state[key] = flat.partition(rank, {name: states[name][key] for name in flat.shapes}, value.dtype)
+    return flat_state
+
+
+def _layout(groups: list[Group], rank: int) -> dict[str, Any]:
+    """What stages 1 and 2 note about their partitions. ds_to_universal.py goes by the slices."""
+    layout: dict[str, list[Any]] = {}
+    for group in groups:
+        [flat] = group.flats.values()
+        assert isinstance(flat, Joined)
+        slices = OrderedDict()
+        for name in group.shapes:
+            piece = flat.piece(name, rank)
+            if piece.length:
+                slices[name] = Record(_FRAGMENT, state={"numel": piece.length, "start": piece.in_partition})
+        layout.setdefault("param_slice_mappings", []).append(slices)
+        layout.setdefault("group_paddings", []).append(flat.padding(rank))
+        layout.setdefault("param_alignment_paddings", []).append(flat.gaps())
+        layout.setdefault("partition_count", []).append(flat.ranks)
+    return layout
+
+
+@contextmanager
+def _computed_once(tree: Any, scratch: Path) -> Iterator[Any]:
+    """The tree, with the tensors that must be computed whole kept in a file, or each rank would compute them again."""
+    computed = [tensor for tensor in leaves(tree) if not tensor.stream]
+    write_pickle(computed, scratch)
+    stored = dict(zip(map(id, computed), read_pickle(scratch), strict=True))
+    try:
+        yield map_leaves(tree, Lazy, lambda tensor: stored.get(id(tensor), tensor))
+    finally:
+        scratch.unlink()

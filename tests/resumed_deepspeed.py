@@ -1,0 +1,263 @@
+"""Train under real DeepSpeed on CPU processes, convert the checkpoint, and resume.
+
+Run by torchrun, with a folder to work in and the names of some of `RUNS`. What each run saw is left in its seen.pt.
+"""
+
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import accelerate
+import tiny
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+import qkconvert
+
+SAVED, AFTER, PLANNED = 30, 20, 80
+BATCH, LENGTH, LEARNING_RATE = 4, 32, 3e-3
+# Odd sizes, so that partitions need padding.
+SIZES = {"hidden_size": 33, "intermediate_size": 47, "vocab_size": 259, "initializer_range": 0.05}
+SIZES |= {"num_attention_heads": 3, "num_key_value_heads": 1}
+ADAMW = {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.0, "torch_adam": True}}
+WARM_UP = {"warmup_num_steps": 10, "warmup_min_lr": 0, "warmup_max_lr": LEARNING_RATE, "total_num_steps": PLANNED}
+IN_JSON = {"optimizer": ADAMW, "scheduler": {"type": "WarmupDecayLR", "params": WARM_UP}}
+GATHERED = {"stage3_gather_16bit_weights_on_model_save": True}
+# Under round_robin_gradients alone, the tools with which `snapshot` gathers look in the wrong places.
+DEALT = {"round_robin_gradients": True, "parameter_alignment": True}
+TIED = {"tie_word_embeddings": True}
+
+
+@dataclass(frozen=True)
+class Run:
+    stage: int | None  # None is DDP
+    precision: str = "fp32"
+    loop: str = "trainer"
+    family: str = "llama"
+    model: dict = field(default_factory=dict)
+    frozen: str = "^$"
+    zero: dict = field(default_factory=dict)
+    json: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)  # of the conversion
+    has_qk_norm: bool = False
+
+
+RUNS = {
+    "zero3-bf16": Run(3, "bf16", model=TIED, frozen=r"layers\.0\.", zero={"sub_group_size": 2500}),
+    "zero2-fp16": Run(2, "fp16", "engine", "qwen2", frozen="embed", zero=DEALT),
+    "ddp": Run(None),
+    "zero1": Run(1),
+    "zero2": Run(2),
+    "zero3": Run(3),
+    "zero2-bf16": Run(2, "bf16", model=TIED, frozen=r"layers\.0\."),
+    "zero3-fp16": Run(3, "fp16", zero=GATHERED, json=IN_JSON, options={"bias": True}),
+    "bf16-optimizer": Run(1, "bf16", json={"data_types": {"grad_accum_dtype": "fp32"}}),
+    "accelerate": Run(2, "bf16", "accelerate", model=TIED),
+    "attention-only": Run(2, "bf16", frozen="^(?!.*self_attn)"),
+    "elastic": Run(1, loop="engine", zero={"elastic_checkpoint": True}),
+    "phi3": Run(2, "bf16", family="phi3", model={"hidden_size": 48}),
+    "granite": Run(3, "bf16", family="granite"),
+    "mixtral": Run(2, "bf16", family="mixtral"),
+    "has-qk-norm": Run(3, "bf16", has_qk_norm=True, options={"max_logit": 10}),
+    "zero0": Run(0),
+    "zero0-bf16": Run(0, "bf16"),
+}
+
+
+def deepspeed_config(run):
+    config = {"train_micro_batch_size_per_gpu": BATCH, "gradient_accumulation_steps": 1, "gradient_clipping": 1.0}
+    config["zero_optimization"] = {"stage": run.stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+    config["zero_optimization"] |= run.zero
+    if run.precision == "bf16":
+        config["bf16"] = {"enabled": True}
+    if run.precision == "fp16":
+        config["fp16"] = {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 7}
+    return config | run.json
+
+
+def rows():
+    text = (Path(qkconvert.__file__).parent / "text/samples/prose.txt").read_text(encoding="utf-8")
+    ids = torch.tensor(tiny.tokenizer()(text).input_ids)
+    return ids[: len(ids) // LENGTH * LENGTH].view(-1, LENGTH)
+
+
+def snapshot(engine, run):
+    """Each parameter's weight and state in full, as DeepSpeed's own tools gather them."""
+    from deepspeed import utils, zero
+
+    if run.stage in (1, 2):  # until then, DeepSpeed's tools find the moments of the first group only
+        engine.optimizer._relink_hp_params_optimizer_state()
+    seen = {}
+    for name, parameter in engine.module.named_parameters():
+        with zero.GatheredParameters([parameter], enabled=run.stage == 3):
+            seen[name] = {"weight": parameter.detach().clone()}
+        if run.stage and parameter.requires_grad:
+            seen[name]["master"] = utils.safe_get_full_fp32_param(parameter).clone()
+            for key in ("exp_avg", "exp_avg_sq"):
+                seen[name][key] = utils.safe_get_full_optimizer_state(parameter, key).clone()
+    return seen
+
+
+class Witness(transformers.TrainerCallback):
+    def __init__(self, run, trainer):
+        self.run, self.trainer = run, trainer
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == SAVED:
+            self.state = snapshot(self.trainer.model_wrapped, self.run)
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == SAVED + AFTER
+
+
+def by_trainer(run, load, folder, checkpoint):
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=PLANNED,
+        warmup_steps=10,
+        learning_rate=LEARNING_RATE,
+        weight_decay=0.0 if "optimizer" in run.json else 0.1,
+        optim="adamw_torch",
+        per_device_train_batch_size=BATCH,
+        bf16=run.precision == "bf16",
+        fp16=run.precision == "fp16",
+        deepspeed=None if run.stage is None else deepspeed_config(run),
+        ddp_backend="gloo",
+        save_steps=SAVED,
+        logging_steps=1,
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    data = [{"input_ids": ids, "labels": ids} for ids in rows()]
+    collate = transformers.default_data_collator
+    trainer = transformers.Trainer(load(), arguments, collate, data, processing_class=tiny.tokenizer())
+    trainer.remove_callback(transformers.PrinterCallback)
+    witness = Witness(run, trainer)
+    trainer.add_callback(witness)
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    logs = [log for log in trainer.state.log_history if "loss" in log and log["step"] > SAVED]
+    return witness.state, [log["loss"] for log in logs], [log["learning_rate"] for log in logs]
+
+
+def own_optimizer(model):
+    """Three groups, and a schedule."""
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for name, p in named if "layers" in name and p.ndim > 1], "weight_decay": 0.1},
+        {"params": [p for name, p in named if "layers" not in name and p.ndim > 1], "lr": 2 * LEARNING_RATE},
+        {"params": [p for name, p in named if p.ndim == 1]},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, weight_decay=0.0)
+    return optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 10, PLANNED)
+
+
+def own_loop(run, engine, start, save, step):
+    ranks, data = dist.get_world_size(), rows()
+    losses, rates = [], []
+    for number in range(start, SAVED + AFTER):
+        if number == SAVED:
+            save()
+            state = snapshot(engine, run)
+        ids = data[(number * ranks + dist.get_rank()) * BATCH :][:BATCH]
+        loss = engine(ids, labels=ids, use_cache=False).loss
+        step(loss)
+        losses.append(loss.item())
+        rates.append([*engine.get_lr(), getattr(engine.optimizer, "cur_scale", 1)])
+    return state, losses[-AFTER:], rates[-AFTER:]
+
+
+def by_engine(run, load, folder, checkpoint):
+    """The JSON is given as a file, so the checkpoint holds only that file's name."""
+    import json
+
+    import deepspeed
+
+    model = load()
+    path = folder.parent / f"rank-{dist.get_rank()}.json"
+    path.write_text(json.dumps(deepspeed_config(run)))
+    optimizer, schedule = (None, None) if "optimizer" in run.json else own_optimizer(model)
+    parameters = None if optimizer else list(model.parameters())
+    engine, *_ = deepspeed.initialize(None, model, optimizer, parameters, None, schedule, config=str(path))
+    start = engine.load_checkpoint(checkpoint)[1]["place"] if checkpoint else 0
+
+    def step(loss):
+        engine.backward(loss)
+        engine.step()
+
+    def save():
+        engine.save_checkpoint(folder / f"checkpoint-{SAVED}", client_state={"place": SAVED})
+
+    return own_loop(run, engine, start, save, step)
+
+
+def by_accelerate(run, load, folder, checkpoint):
+    plugin = accelerate.DeepSpeedPlugin(hf_ds_config=deepspeed_config(run))
+    accelerator, model = accelerate.Accelerator(deepspeed_plugin=plugin), load()
+    engine, *_ = accelerator.prepare(model, *own_optimizer(model))
+    if checkpoint:
+        accelerator.load_state(checkpoint)
+
+    def save():
+        accelerator.save_state(folder / f"checkpoint-{SAVED}")
+
+    return own_loop(run, engine, engine.global_steps, save, accelerator.backward)
+
+
+def train(run, model_folder, folder, checkpoint=None):
+    def load():
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, experts_implementation="eager")
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = not re.search(run.frozen, name)
+        return model
+
+    loop = {"trainer": by_trainer, "engine": by_engine, "accelerate": by_accelerate}[run.loop]
+    state, losses, rates = loop(run, load, folder, checkpoint)
+    unset_hf_deepspeed_config()  # or ZeRO 3 would shard every model that is built from here on
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+    return {"state": state, "losses": losses, "rates": rates}
+
+
+def save_base(run, base):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny.config(run.family, **SIZES | run.model))
+    if run.has_qk_norm:
+        qkconvert.patch(model, tiny.tokenizer(), tokens=tiny.TOKENS)
+    model.save_pretrained(base)
+    tiny.tokenizer().save_pretrained(base)
+
+
+def on_one_rank(work, *arguments, **options):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        work(*arguments, **options)
+    dist.barrier()
+
+
+def rescue(run, work):
+    base, checkpoint, out = work / "base", work / "first" / f"checkpoint-{SAVED}", work / "out"
+    on_one_rank(save_base, run, base)
+    before = train(run, base, work / "first")
+    on_one_rank(tiny.convert, checkpoint, out, config=base, tokenizer=base, **run.options)
+    after = train(run, out, work / "second", out)
+    on_one_rank(torch.save, {"before": before, "after": after}, work / "seen.pt")
+
+
+def start_deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and minutes to compile
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for fast fp16, but slow will do
+    deepspeed.init_distributed("gloo")
+
+
+if __name__ == "__main__":
+    start_deepspeed()
+    for name in sys.argv[2:]:
+        rescue(RUNS[name], Path(sys.argv[1], name))
+    dist.destroy_process_group()
