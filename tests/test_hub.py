@@ -20,6 +20,9 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         mock, path = self.server, self.path.partition("?")[0]
         is_api = path.startswith("/api/")
+        mock.requests += 1
+        if mock.requests == mock.fails_once_at:
+            return self.reply(503, b"{}")
         if mock.failure and not (is_api and mock.failure[1] == "GatedRepo"):  # a gated repository can still be listed
             return self.reply(mock.failure[0], b"{}", {"X-Error-Code": mock.failure[1]})
         if "/tree/" in path:
@@ -60,7 +63,7 @@ def hub(source_of, tmp_path_factory, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = tiny.contents(source_of()) | {"consolidated.safetensors": b"x", "original/model.safetensors": b"x"}
     server.failure, server.cut, server.downloaded = None, None, set()
-    server.listing_failures = []
+    server.listing_failures, server.requests, server.fails_once_at = [], 0, None
     server.files |= {"LICENSE": b"Be kind.", "README.md": b"A model."}
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -98,7 +101,7 @@ def test_a_dry_run_does_not_download_pickled_weights(hub, out):
 @pytest.mark.parametrize(
     ("failure", "message"),
     [
-        ((403, "GatedRepo"), f"Request access at https://huggingface.co/{REPO}"),
+        ((403, "GatedRepo"), f"Accept its licence at https://huggingface.co/{REPO}"),
         ((404, "RepoNotFound"), "not found on disk or on the hub"),
         ((404, "RevisionNotFound"), "no such revision"),
         ((403, ""), "denied access"),
@@ -109,6 +112,23 @@ def test_a_dry_run_does_not_download_pickled_weights(hub, out):
 def test_each_failure_has_its_own_remedy(hub, out, refused, failure, message):
     hub.failure = failure
     assert message in refused("llama-3-8b", "--out", out)
+
+
+@pytest.mark.parametrize("absent", ["README.md", "config.json"])
+def test_one_503_is_outlasted_whichever_request_meets_it(hub, tmp_path, monkeypatch, absent):
+    del hub.files[absent]  # without a config, the commit is asked for in another way
+
+    def fetch_with_an_empty_cache():
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / str(hub.fails_once_at)))
+        hub.requests = 0
+        found = location.locate(REPO)
+        assert "lm_head.weight" in found.remote_header("model.safetensors").tensors
+        assert found.fetch("model.safetensors").read_bytes() == hub.files["model.safetensors"]
+
+    fetch_with_an_empty_cache()
+    for request in range(1, hub.requests + 1):
+        hub.fails_once_at = request
+        fetch_with_an_empty_cache()
 
 
 def test_offline_works_once_the_model_is_cached(hub, tmp_path, refused, monkeypatch):

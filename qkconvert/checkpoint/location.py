@@ -3,15 +3,17 @@
 import errno
 import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+from huggingface_hub.utils import SafetensorsFileMetadata, disable_progress_bars, validate_repo_id
 
 from ..errors import InputError, MachineError, did_you_mean, first_line
 from ..families.aliases import ALIASES
@@ -19,6 +21,9 @@ from ..progress import warn
 
 _DEPTH = 2  # levels of subfolders that are listed
 _MAX_ENTRIES = 20_000  # a subfolder with more holds data or logs, not a part of the model
+_PASSING_FAULTS = (500, 502, 503, 504)
+_RETRY_PAUSES_S = (1, 4)
+_Answer = TypeVar("_Answer")
 
 
 class Stamp(NamedTuple):
@@ -48,8 +53,7 @@ class Location:
     def fetch(self, file: str) -> Path:
         """Every read comes through here, so none sees a file that has changed since the first."""
         if self.repo and not self.is_fetched(file):
-            with hub_failures(self.repo):
-                hub.hf_hub_download(self.repo, file, revision=self.revision)
+            ask_hub(self.repo, partial(hub.hf_hub_download, self.repo, file, revision=self.revision))
         stamp = _stamp(self.folder / file)
         if self._stamps.setdefault(file, stamp) != stamp:
             raise InputError(
@@ -57,6 +61,11 @@ class Location:
                 "If a trainer is saving there, wait until it has done, or copy the folder and pass the copy.",
             )
         return self.folder / file
+
+    def remote_header(self, file: str) -> SafetensorsFileMetadata:
+        """The header of a safetensors file on the hub, with no download of its tensors."""
+        assert self.repo
+        return ask_hub(self.repo, partial(hub.parse_safetensors_file_metadata, self.repo, file, revision=self.revision))
 
     def stamp(self, file: str) -> Stamp:
         self.fetch(file)
@@ -144,16 +153,15 @@ def _is_searched(path: Path) -> bool:
 
 
 def _locate_on_hub(repo: str, revision: str | None) -> Location:
-    with hub_failures(repo):
-        commit = _commit(repo, revision)
-        cache = Path(hub.constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
-        snapshot = cache / "snapshots" / commit
-        sizes = _list_repository(repo, commit)
+    commit = ask_hub(repo, partial(_commit, repo, revision))
+    sizes = ask_hub(repo, partial(_list_repository, repo, commit))
+    cache = Path(hub.constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
+    snapshot = cache / "snapshots" / commit
     return Location(snapshot, _list_unvouched(repo, snapshot) if sizes is None else sizes, repo, commit)
 
 
 def _commit(repo: str, revision: str | None) -> str:
-    try:  # the client retries a download, but not a request for the commit alone
+    try:
         return Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent.name
     except hub_errors.EntryNotFoundError:
         return hub.resolve_revision(repo, revision=revision).resolved
@@ -181,21 +189,37 @@ def _list_unvouched(repo: str, snapshot: Path) -> dict[str, int]:
     return _list_folder(snapshot)
 
 
-@contextmanager
-def hub_failures(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub client lets its transport's own errors through
-        raise MachineError(*_explain(error, repo)) from error
+def ask_hub(repo: str, request: Callable[[], _Answer]) -> _Answer:
+    """The answer to a call of the hub's client, which itself retries only some of its requests."""
+    pauses = iter(_RETRY_PAUSES_S)
+    while True:
+        try:
+            return request()
+        except Exception as error:  # the client lets its transport's own errors through
+            pause = next(pauses, None) if _status(_unwrapped(error)) in _PASSING_FAULTS else None
+            if pause is None:
+                raise MachineError(*_explain(_unwrapped(error), repo)) from error
+        time.sleep(pause)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """The cause of a failure. Offline, unreachable and forbidden all arrive inside the same two types."""
+    is_wrapper = isinstance(error, hub_errors.LocalEntryNotFoundError | hub_errors.RevisionResolutionError)
+    return error.__cause__ if is_wrapper and error.__cause__ else error
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _explain(error: BaseException, repo: str) -> tuple[str, str]:
-    if isinstance(error, hub_errors.LocalEntryNotFoundError | hub_errors.RevisionResolutionError) and error.__cause__:
-        error = error.__cause__  # offline, unreachable and forbidden all arrive wrapped in these types
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = _status(error)
     login = "log in with `hf auth login`"
     if isinstance(error, hub_errors.GatedRepoError):  # before its base class, "not found"
-        return f"{repo} is gated.", f"Request access at https://huggingface.co/{repo}, then {login}."
+        return (
+            f"{repo} is gated.",
+            f"Accept its licence at https://huggingface.co/{repo}, wait for access, and {login}.",
+        )
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return f"{repo} has no such revision.", "Give --revision a branch, tag or commit of that repository."
     if isinstance(error, hub_errors.RepositoryNotFoundError) or status == 404:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import huggingface_hub as hub
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -16,7 +15,7 @@ from ..families.refusals import UNQUANTIZED
 from ..files import RESTORE, read_json
 from .layouts import refuse_other_layouts
 from .lazy import Lazy, Spec
-from .location import Location, hub_failures
+from .location import Location
 from .pickles import read_pickle
 from .sharded import FSDP_FULL, FSDP_SHARDED, METADATA_FILE, read_sharded_weights
 from .tensors import BLOCK_ROWS, Tensors
@@ -99,8 +98,7 @@ class Weights(Tensors):
             self._lazy[file] = self._read_lazily(file)
             return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in self._lazy[file].items()]
         if self.location.repo and not self.location.is_fetched(file):
-            with hub_failures(self.location.repo):
-                header = hub.parse_safetensors_file_metadata(self.location.repo, file, revision=self.location.revision)
+            header = self.location.remote_header(file)
             return [Entry(tuple(t.shape), self._dtype(t.dtype), file, k) for k, t in header.tensors.items()]
         with self._open(file) as opened:
             slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118 - not a dict
