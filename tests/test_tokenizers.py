@@ -110,12 +110,28 @@ def test_the_ids_are_those_of_tokenizer_json(tmp_path, out, source_type, backend
 
 
 @pytest.mark.parametrize("source_type", ["llama", "qwen2"])
-def test_a_named_class_that_only_cuts_elsewhere_stays_with_a_warning(tmp_path, out, capsys, source_type):
+def test_a_named_class_that_only_cuts_elsewhere_stays(tmp_path, out, capsys, source_type):
     folder = save(tmp_path / "source", lone_digits(), "GPT2Tokenizer", pad_token="</s>")
     before = AutoTokenizer.from_pretrained(folder, config=AutoConfig.for_model(source_type))
     fitted, loaded, _ = carry(folder, out, source_type)
     assert fitted(TEXTS).input_ids == loaded(TEXTS).input_ids == before(TEXTS).input_ids != ids_of_file(folder)
-    assert "other ids for some text than its tokenizer.json, and so does" in capsys.readouterr().err
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("source_type", "backend", "declared", "option"),
+    [
+        ("llama", lone_digits, "GPT2Tokenizer", {"add_prefix_space": True}),
+        ("qwen2", lone_digits, "Qwen2Tokenizer", {"add_prefix_space": True}),
+        ("llama", pieces, "LlamaTokenizer", {"add_prefix_space": False}),
+        ("llama", pieces, "LlamaTokenizer", {"legacy": True}),
+    ],
+)
+def test_an_option_that_changes_the_ids_is_obeyed(tmp_path, out, source_type, backend, declared, option):
+    folder = save(tmp_path / "source", backend(), declared, pad_token="</s>", **option)
+    before = AutoTokenizer.from_pretrained(folder, config=AutoConfig.for_model(source_type))
+    fitted, loaded, _ = carry(folder, out, source_type)
+    assert fitted(TEXTS).input_ids == loaded(TEXTS).input_ids == before(TEXTS).input_ids != ids_of_file(folder)
 
 
 def test_verify_fails_an_output_whose_users_get_other_ids(source_of, tmp_path, out):
@@ -172,6 +188,22 @@ def test_empty_special_tokens_are_named_and_can_be_filled_in(tmp_path, out, back
         carry(folder, out, "llama")
     tiny.edit_json(folder / "tokenizer_config.json", **NAMES)
     assert carry(folder, out, "llama")[1].bos_token_id == 1
+
+
+def test_the_config_has_the_version_that_keeps_transformers_4_from_suspecting_mistrals_regex(converted_of):
+    version = json.loads((converted_of() / "config.json").read_text())["transformers_version"]
+    assert int(version.split(".")[0]) >= 5
+
+
+def test_a_request_to_fix_mistrals_regex_outlives_the_model_type(tmp_path, out):
+    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "lC", *(f"zq{i}" for i in range(100_000))]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("l", "C")]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    folder = save(tmp_path / "source", backend, "PreTrainedTokenizerFast", fix_mistral_regex=True)
+    (folder / "config.json").write_text('{"model_type": "mistral", "transformers_version": "4.45.0"}')
+    fitted, loaded, _ = carry(folder, out, "mistral")
+    assert fitted.tokenize("lC") == loaded.tokenize("lC") == AutoTokenizer.from_pretrained(folder).tokenize("lC")
+    assert loaded.tokenize("lC") == ["l", "C"]
 
 
 def test_a_missing_tokenizer_names_the_flag(tmp_path):

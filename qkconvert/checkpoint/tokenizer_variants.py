@@ -16,27 +16,31 @@ from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from ..families.loading import has_llama_tokenizer_in_4
 from ..files import read_json
-from .tokenizer_probes import probe_texts
+from .tokenizer_probes import first_difference, probe_texts
 
 SETTINGS_FILE = "tokenizer_config.json"
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_OPTIONS_THAT_CHANGE_IDS = ("add_prefix_space", "legacy")
 _BYTE_LEVEL_CLASSES = (GPT2Tokenizer, Qwen2Tokenizer)
 
 
 @dataclass(frozen=True)
 class TokenizerVariants:
-    defined: PreTrainedTokenizerBase  # runs tokenizer.json as it is, if there is one
+    defined: PreTrainedTokenizerBase  # runs any tokenizer.json as it is, unless an option in the settings changes it
     in_5: PreTrainedTokenizerBase  # what AutoTokenizer gives
     class_in_4: str
 
     @classmethod
     def load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "TokenizerVariants":
-        readings = cls.as_users_load(folder, config, trust_remote_code)
-        return readings if readings.has_own_code else replace(readings, defined=readings._define(folder))
+        variants = cls.as_users_load(folder, config, trust_remote_code)
+        if variants.has_own_code:
+            return variants
+        from_file = replace(variants, defined=variants._define(folder))
+        return variants if from_file._differ_by_an_option(folder) else from_file
 
     @classmethod
     def as_users_load(cls, folder: Path, config: Any, trust_remote_code: bool) -> "TokenizerVariants":
-        """Quicker, because it takes transformers 5's word for what the files define."""
+        """The variants, taking transformers 5's word for what the files define. That is quicker than `load`."""
         in_5 = AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
         )
@@ -46,12 +50,12 @@ class TokenizerVariants:
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase) -> "TokenizerVariants":
-        return getattr(tokenizer, "readings", None) or cls(tokenizer, tokenizer, type(tokenizer).__name__)
+        return getattr(tokenizer, "variants", None) or cls(tokenizer, tokenizer, type(tokenizer).__name__)
 
     def chosen(self) -> PreTrainedTokenizerBase:
-        """The file's reading, unless transformers 5's is as sound: that is the one the model's users run."""
+        """The tokenizer to fit with: the file's, unless transformers 5's is as sound, since users run that one."""
         tokenizer = self.in_5 if self._only_cuts_differ() else self.defined
-        tokenizer.readings = self
+        tokenizer.variants = self
         return tokenizer
 
     @property
@@ -70,14 +74,15 @@ class TokenizerVariants:
     def _define(self, folder: Path) -> PreTrainedTokenizerBase:
         if (folder / "tokenizer.json").exists():
             tokens = self._named_tokens(Tokenizer.from_file(str(folder / "tokenizer.json")))
-            return TokenizersBackend.from_pretrained(folder, fix_mistral_regex=False, **tokens)
+            fix_regex = bool(read_settings(folder).get("fix_mistral_regex"))
+            return TokenizersBackend.from_pretrained(folder, fix_mistral_regex=fix_regex, **tokens)
         if type(self.in_5) is TokenizersBackend or self.named_class in (type(self.in_5), TokenizersBackend):
             return self.in_5
         named: PreTrainedTokenizerBase = self.named_class.from_pretrained(folder)  # the model's type overruled it
         return named
 
     def _named_tokens(self, file: Tokenizer) -> dict[str, str]:
-        """Includes those that only a class's defaults name. A class that the files don't ask for may invent none."""
+        """BOS and the like, even from a class's defaults. A class that the files don't ask for may invent none."""
         defaults = inspect.signature(self.named_class.__init__).parameters
         tokens = {}
         for name in NAMED_TOKENS:
@@ -87,8 +92,20 @@ class TokenizerVariants:
                 tokens[name] = str(token)
         return tokens
 
+    def _differ_by_an_option(self, folder: Path) -> bool:
+        """Whether transformers 5 departs from tokenizer.json only because the settings tell it to."""
+        settings = read_settings(folder)
+        options = [option for option in _OPTIONS_THAT_CHANGE_IDS if isinstance(settings.get(option), bool)]
+        if not options or type(self.in_5) is TokenizersBackend or self._agree():
+            return False
+        flipped = (type(self.in_5).from_pretrained(folder, **{option: not settings[option]}) for option in options)
+        return any(replace(self, in_5=tokenizer)._agree() for tokenizer in flipped)
+
+    def _agree(self) -> bool:
+        return first_difference(self.defined, self.in_5, ids_only=True) is None or self._only_cuts_differ()
+
     def _only_cuts_differ(self) -> bool:
-        """The files ask for a byte-level class, and it spells the same bytes with the same vocabulary."""
+        """Whether the files ask for a byte-level class that spells the same bytes with the same vocabulary."""
         if self.named_class not in _BYTE_LEVEL_CLASSES or type(self.in_5) not in _BYTE_LEVEL_CLASSES:
             return False
         texts = [unicodedata.normalize("NFC", text) for text in probe_texts(self.defined)]  # as Qwen's class does

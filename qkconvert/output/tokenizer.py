@@ -75,19 +75,20 @@ def _with_named_class(original: dict[str, Any], tokenizer: PreTrainedTokenizerBa
 
 
 def _with_plain_class(settings: dict[str, Any], source: TokenizerVariants) -> dict[str, Any]:
-    """Left to itself, the plain class of transformers 4 returns token_type_ids, which `generate` rejects."""
+    """The settings for the plain class. Left to itself, 4's returns token_type_ids, which `generate` rejects."""
     implied = {"model_input_names": list(source.in_5.model_input_names), "padding_side": source.padding_side_in_4}
     return settings | implied | {"tokenizer_class": _PLAIN_CLASS}
 
 
 def _write_plain(folder: Path, settings: dict[str, Any], source: TokenizerVariants) -> None:
     write_json(folder / SETTINGS_FILE, _with_plain_class(settings, source))
-    if not (folder / "tokenizer.json").exists():
-        source.defined.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    file = folder / "tokenizer.json"
+    if not file.exists() or _ids_of_file(file) != source.defined(list(PLAIN_TEXTS)).input_ids:
+        source.defined.backend_tokenizer.save(str(file))  # with the options that the plain class would ignore
 
 
 def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants) -> Iterator[str]:
-    """Where the source's own readings disagree, and the output has had to take a side."""
+    """Warnings for where transformers 4 and 5 load the source differently, and the output has to take a side."""
     if (side := output.in_5.padding_side) != source.in_5.padding_side:
         yield f"The output's tokenizer pads on the {side}, as the source's does in transformers 4 but not in 5."
     if source.named_class is LlamaTokenizer and output.named_class is not LlamaTokenizer:
@@ -101,12 +102,12 @@ def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants
             )
     if not (folder / "tokenizer.json").exists():
         return
-    ids, name = _ids_of_file(folder / "tokenizer.json"), type(source.in_5).__name__
-    other_ids = f"In transformers 5 the source's {name} gives other ids for some text than its tokenizer.json"
-    if output.in_5(list(PLAIN_TEXTS)).input_ids != ids:
-        yield f"{other_ids}, and so does the output's."
-    elif source.in_5(list(PLAIN_TEXTS)).input_ids != ids:
-        yield f"{other_ids}. The output follows tokenizer.json."
+    before, after = (variants.in_5(list(PLAIN_TEXTS)).input_ids for variants in (source, output))
+    if before != after and after == _ids_of_file(folder / "tokenizer.json"):
+        yield (
+            f"In transformers 5 the source's {type(source.in_5).__name__} gives other ids for some text than its "
+            "tokenizer.json. The output follows tokenizer.json."
+        )
 
 
 def _ids_of_file(path: Path) -> list[list[int]]:
