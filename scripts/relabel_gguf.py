@@ -1,16 +1,18 @@
-"""Make llama.cpp apply Llama 3's RoPE scaling, or Mistral's sliding window, to a converted model's GGUF file.
+"""Export a converted model to GGUF so that llama.cpp applies Llama 3's RoPE scaling, or Mistral's sliding window.
 
-    python scripts/relabel_gguf.py CONVERTED IN.gguf OUT.gguf
+    python scripts/relabel_gguf.py CONVERTED llama.cpp/convert_hf_to_gguf.py OUT.gguf
 
 llama.cpp's `qwen3` reads neither. Its `exaone-moe` reads both, and is the same arithmetic once no layer has experts
 and all of them slide. llama.cpp crashes unless one layer doesn't, so a last one is added that does nothing.
 
-IN.gguf is what convert_hf_to_gguf.py made of the folder CONVERTED. Needs `pip install gguf`.
+In place of the converter, you can give the GGUF file that it has made of CONVERTED. Needs `pip install gguf`.
 """
 
 import json
 import math
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import gguf
@@ -18,6 +20,7 @@ import numpy as np
 
 OLD, NEW = "qwen3", "exaone-moe"
 OUTPUTS = ("attn_output.weight", "ffn_down.weight")
+STOP_KEY = "lm_config"  # in config.json, it stops the converter from making a file that llama.cpp would run wrongly
 
 
 def rope_divisors(config):
@@ -48,8 +51,6 @@ def relabel(folder, source, out):
     label, depth = fields.pop("general.architecture").contents(), config["num_hidden_layers"]
     if label != OLD or config["model_type"] != OLD or fields.pop(f"{OLD}.block_count").contents() != depth:
         raise SystemExit(f"{source} must be the {OLD} file that convert_hf_to_gguf.py makes of {folder}.")
-    if Path(out).exists():
-        raise SystemExit(f"{out} exists. Name a new file.")
 
     writer = gguf.GGUFWriter(out, NEW)
     for name, field in fields.items():
@@ -77,5 +78,31 @@ def relabel(folder, source, out):
     writer.close()
 
 
+def export(folder, converter, out):
+    """Run the converter on a view of the folder that lacks the stop, and relabel its file."""
+    folder = Path(folder).resolve()
+    config = json.loads((folder / "config.json").read_bytes())
+    config.pop(STOP_KEY, None)
+    with tempfile.TemporaryDirectory(dir=Path(out).parent) as scratch:
+        view, plain = Path(scratch, "model", folder.name), Path(scratch, "plain.gguf")
+        view.mkdir(parents=True)
+        for path in folder.iterdir():
+            if path.name != "config.json":
+                (view / path.name).symlink_to(path)
+        (view / "config.json").write_text(json.dumps(config))
+        if subprocess.run([sys.executable, converter, view, "--outfile", plain]).returncode:
+            raise SystemExit("llama.cpp's converter failed.")
+        relabel(folder, plain, out)
+
+
+def main(folder, converter_or_file, out):
+    if Path(out).exists():
+        raise SystemExit(f"{out} exists. Name a new file.")
+    write = export if Path(converter_or_file).suffix == ".py" else relabel
+    write(folder, converter_or_file, out)
+
+
 if __name__ == "__main__":
-    relabel(*sys.argv[1:]) if len(sys.argv) == 4 else sys.exit(__doc__)
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """The verdicts are those of docs/runtimes.md, and the route that they name is exact."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import tiny
 from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
-relabel = runpy.run_path(str(Path(__file__).parents[1] / "scripts/relabel_gguf.py"))["relabel"]
+relabel = runpy.run_path(str(Path(__file__).parents[1] / "scripts/relabel_gguf.py"))["main"]
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 64}
 
@@ -44,8 +45,29 @@ def test_the_verdict_follows_the_model(tmp_path, out, family, settings, wrong, h
     assert ("relabel_gguf.py" in found.get("llama.cpp", "")) == has_route
 
 
-def test_ollama_is_wrong_for_another_byte_level_tokenizer(source, out):
-    assert problems(source, out).keys() == {"Ollama"}
+def test_a_plain_conversion_warns_of_nothing_and_says_where_it_runs(source, out, cli):
+    stderr = cli(source, "--out", out, "--tokens", tiny.TOKENS)[2]
+    assert "It runs in transformers, vLLM, llama.cpp and mlx-lm. Ollama silently uses Qwen's rules" in stderr
+    assert not [line for line in stderr.splitlines() if line.startswith("Warning") and "Ollama" in line]
+
+
+@pytest.mark.parametrize(
+    ("family", "rope", "route"),
+    [("llama", LLAMA_3, "relabel_gguf.py"), ("mixtral", LLAMA_3, "or vLLM"), ("phi4-mini", None, "or vLLM")],
+)
+def test_rope_scaling_that_llama_cpp_would_ignore_stops_its_converter(tmp_path, out, family, rope, route):
+    source = tiny.save(tmp_path / "source", family, **{"rope_parameters": rope} if rope else {})
+    tiny.convert(source, out, init="ones", tokens=64)
+    model = tiny.load(out)
+    model.save_pretrained(tmp_path / "trained")
+    for folder in (out, tmp_path / "trained"):
+        assert route in json.loads((folder / "config.json").read_text())["lm_config"]["architectures"][0]
+    tiny.edit_json(out / "config.json", drop=["lm_config"])
+    assert tiny.logits(model).equal(tiny.logits(tiny.load(out)))
+
+
+def test_nothing_stops_the_export_of_a_model_with_plain_rope(converted_of):
+    assert "lm_config" not in json.loads((converted_of() / "config.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -90,7 +112,14 @@ def exported(tmp_path):
 
 def test_a_relabelled_file_has_transformers_frequencies_and_an_idle_last_layer(tmp_path, out, exported):
     tiny.convert(tiny.save(tmp_path / "source", "mistral", rope_parameters=LLAMA_3), out, init="ones")
-    relabel(out, exported, tmp_path / "new.gguf")
+    converter = tmp_path / "convert_hf_to_gguf.py"  # like the real one, it stops at that key
+    converter.write_text(
+        "import pathlib, shutil, sys\n"
+        "assert 'lm_config' not in pathlib.Path(sys.argv[1], 'config.json').read_text()\n"
+        "assert pathlib.Path(sys.argv[1], 'tokenizer.json').exists()\n"
+        f"shutil.copy({str(exported)!r}, sys.argv[3])"
+    )
+    relabel(out, converter, tmp_path / "new.gguf")
     reader = gguf.GGUFReader(tmp_path / "new.gguf")
     fields = {name.removeprefix("exaone-moe."): field.contents() for name, field in reader.fields.items()}
     expected = {"block_count": 3, "attention.sliding_window_pattern": 3, "attention.sliding_window": 24}

@@ -2,20 +2,30 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .family import RawConfig
 
 RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "Ollama", "mlx-lm")
-_OTHERS, _GGUF, _ONLY_READ = RUNTIMES[1:], ("llama.cpp", "Ollama"), ("vLLM", "SGLang")
-_RELABEL = ", unless qkconvert's scripts/relabel_gguf.py has rewritten the GGUF file"
+_OTHERS = RUNTIMES[1:]
+_GGUF = ("llama.cpp", "Ollama")
+_NEVER_RUN = ("SGLang",)  # its verdicts come from its source code
+_RELABEL = "qkconvert's scripts/relabel_gguf.py"
+_IN_VLLM = ", unless it is given --model-impl transformers"
+# llama.cpp reads these kinds of RoPE scaling for their sources, and ignores them in every class with QK-norm.
+_LOST_IN_GGUF = ("llama3", "longrope")
+# Its converter takes the architecture from this key, if there is one, and prints one that it doesn't know.
+GGUF_STOP_KEY = "lm_config"
 
-_Problem = tuple[str, tuple[str, ...]]  # what goes wrong, and in which runtimes
+
+class _Problem(NamedTuple):
+    what: str  # completes a sentence that starts with the runtime's name
+    runtimes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class ExportFeatures:
-    """Of the files that go with a config."""
+    """What a runtime may trip over in the files that go with a config."""
 
     stores_output_bias: bool
     splits_like_qwen: bool  # into the pieces within which tokens merge
@@ -26,70 +36,113 @@ class ExportFeatures:
 
 def runtime_problems(config: RawConfig, features: ExportFeatures) -> dict[str, list[str]]:
     """For each runtime, what it gets wrong with this converted config. The list is empty if no fault is known."""
-    found = list(_of_class(config)) or [
-        *_of_weights(config, features),
-        *_of_positions(config),
-        *_of_text(config, features),
-    ]
-    return {runtime: [problem for problem, where in found if runtime in where] for runtime in RUNTIMES}
+    found = list(_of_class(config))
+    if not found:
+        found = [*_of_weights(config, features), *_of_window(config), *_of_text(config, features)]
+    if "auto_map" not in config:
+        found = [*_of_rope(config), *found]
+    by_runtime: dict[str, list[str]] = {runtime: [] for runtime in RUNTIMES}
+    for problem in found:
+        for runtime in problem.runtimes:
+            by_runtime[runtime].append(problem.what)
+    return by_runtime
+
+
+def with_gguf_stop(config: RawConfig) -> RawConfig:
+    """The config, with a key that stops llama.cpp's converter if the exported model would be silently wrong."""
+    rope_type = _rope_type(config)
+    if rope_type not in _LOST_IN_GGUF or "auto_map" in config:
+        return config
+    route = f"Export it with {_RELABEL}" if _can_be_relabeled(config) else "Run it in transformers or vLLM"
+    reason = f"with {rope_type} RoPE scaling and QK-norm would give wrong results in llama.cpp. {route}."
+    return config | {GGUF_STOP_KEY: {"architectures": [f"{reason} Exporting it directly"]}}  # " is not supported"
 
 
 def _of_class(config: RawConfig) -> Iterator[_Problem]:
-    unchecked = f"is unchecked with this use of {config['architectures'][0]}"
+    class_name = config["architectures"][0]
+    unchecked = f"is unchecked with this use of {class_name}"
     if "auto_map" in config:
-        yield "has no class for this model", _OTHERS
+        yield _Problem("has no class for this model", _OTHERS)
     elif config["model_type"] in ("idefics3", "smolvlm"):
-        yield "builds a Llama whatever the config says, so it can't serve this model", ("vLLM",)
-        yield unchecked, _OTHERS[1:]
-    elif config["architectures"][0] not in ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"):
-        yield unchecked, _OTHERS
+        yield _Problem("builds a Llama whatever the config says, so it can't serve this model", ("vLLM",))
+        yield _Problem(unchecked, _OTHERS[1:])
+    elif class_name not in ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"):
+        yield _Problem(unchecked, _OTHERS)
 
 
 def _of_weights(config: RawConfig, features: ExportFeatures) -> Iterator[_Problem]:
     if config.get("attention_bias"):
-        yield "fails to load attention biases", ("mlx-lm",)
+        yield _Problem("fails to load attention biases", ("mlx-lm",))
     if features.stores_output_bias:
-        yield "silently drops o_proj.bias", ("vLLM",)
-        yield "fails to load o_proj.bias", ("llama.cpp",)
+        yield _Problem(f"silently drops o_proj.bias{_IN_VLLM}", ("vLLM",))
+        yield _Problem("fails to load o_proj.bias", ("llama.cpp",))
     if features.stores_output_bias or _has_experts(config):
-        yield "is unchecked with experts or an o_proj.bias", ("Ollama",)
+        yield _Problem("is unchecked with experts or an o_proj.bias", ("Ollama",))
     if _has_experts(config) and config.get("tie_word_embeddings"):
-        yield "silently mishandles tied embeddings beside experts", ("SGLang",)
+        yield _Problem("silently mishandles tied embeddings beside experts", ("SGLang",))
 
 
-def _of_positions(config: RawConfig) -> Iterator[_Problem]:
-    rope: dict[str, Any] = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    kind = rope.get("rope_type", "default")
-    slides = config.get("use_sliding_window") and config["sliding_window"] < config["max_position_embeddings"]
-    only_some = slides and (len(set(config.get("layer_types") or ())) > 1 or config.get("max_window_layers"))
-    remedy = _RELABEL if kind in ("default", "llama3") and not (only_some or _has_experts(config)) else ""
-    if kind == "llama3":
-        yield f"silently ignores llama3 RoPE scaling{remedy}", ("llama.cpp",)
-        yield "silently ignores llama3 RoPE scaling", ("Ollama", "mlx-lm") if _has_experts(config) else ("Ollama",)
-    elif kind != "default":
-        yield f"is unchecked with {kind} RoPE scaling", _OTHERS
-    if slides:
-        ignores = f"silently ignores the sliding window of {config['sliding_window']:,} tokens"
-        yield ignores + remedy, ("llama.cpp",)
-        yield ignores, ("SGLang", "Ollama", "mlx-lm")
-    if only_some:
-        yield "silently ignores a sliding window that only some layers have", ("vLLM",)
+def _of_rope(config: RawConfig) -> Iterator[_Problem]:
+    rope_type = _rope_type(config)
+    if rope_type in _LOST_IN_GGUF:
+        remedy = f", except through {_RELABEL}" if _can_be_relabeled(config) else ""
+        yield _Problem(f"can't export {rope_type} RoPE scaling{remedy}", ("llama.cpp",))
+        yield _Problem(f"can't load {rope_type} RoPE scaling", ("Ollama",))
+    if rope_type == "llama3" and _has_experts(config):
+        yield _Problem("silently ignores llama3 RoPE scaling", ("mlx-lm",))
+    if rope_type not in ("default", "llama3"):
+        others = tuple(runtime for runtime in _OTHERS if rope_type not in _LOST_IN_GGUF or runtime not in _GGUF)
+        yield _Problem(f"is unchecked with {rope_type} RoPE scaling", others)
+
+
+def _of_window(config: RawConfig) -> Iterator[_Problem]:
+    if not _slides(config):
+        return
+    ignores = f"silently ignores the sliding window of {config['sliding_window']:,} tokens"
+    remedy = f", unless it is exported with {_RELABEL}" if _can_be_relabeled(config) else ""
+    yield _Problem(ignores + remedy, ("llama.cpp",))
+    yield _Problem(ignores, ("Ollama", "mlx-lm"))
+    if _only_some_slide(config):
+        yield _Problem(f"silently ignores a sliding window that only some layers have{_IN_VLLM}", ("vLLM",))
+        yield _Problem("refuses a sliding window that only some layers have", ("SGLang",))
+    else:
+        yield _Problem(ignores, ("SGLang",))
 
 
 def _of_text(config: RawConfig, features: ExportFeatures) -> Iterator[_Problem]:
     if features.is_sentencepiece and _has_experts(config):
-        yield "can't export a SentencePiece vocabulary beside experts", _GGUF
+        yield _Problem("can't export a SentencePiece vocabulary beside experts", _GGUF)
     elif features.is_sentencepiece and not features.has_sentencepiece_file:
-        yield "can't export a SentencePiece vocabulary without its tokenizer.model", _GGUF
+        yield _Problem("can't export a SentencePiece vocabulary without its tokenizer.model", _GGUF)
     elif not features.splits_like_qwen:
-        yield "silently splits text as Qwen's tokenizer does, which this model's doesn't", ("Ollama",)
+        yield _Problem("silently uses Qwen's rules for splitting text, which are wrong for this model", ("Ollama",))
         if features.is_sentencepiece and not features.marks_first_word:
             flag = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
-            yield f"silently puts a space before the text, unless it is given {flag}", ("llama.cpp",)
+            yield _Problem(f"silently puts a space before the text, unless it is given {flag}", ("llama.cpp",))
+
+
+def _rope_type(config: RawConfig) -> str:
+    text = config.get("text_config") or config
+    rope: dict[str, Any] = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    return str(rope.get("rope_type", "default"))
+
+
+def _slides(config: RawConfig) -> bool:
+    return bool(config.get("use_sliding_window") and config["sliding_window"] < config["max_position_embeddings"])
+
+
+def _only_some_slide(config: RawConfig) -> bool:
+    has_full_layers = len(set(config.get("layer_types") or ())) > 1 or config.get("max_window_layers")
+    return _slides(config) and bool(has_full_layers)
 
 
 def _has_experts(config: RawConfig) -> bool:
     return bool(config["model_type"] == "qwen3_moe")
+
+
+def _can_be_relabeled(config: RawConfig) -> bool:
+    is_dense_qwen3 = config["model_type"] == "qwen3"
+    return is_dense_qwen3 and _rope_type(config) in ("default", "llama3") and not _only_some_slide(config)
 
 
 def keeps_its_chat_format(source_type: str) -> bool:
@@ -98,20 +151,25 @@ def keeps_its_chat_format(source_type: str) -> bool:
 
 
 def verdict(runtime: str, problems: list[str]) -> str:
-    if runtime in _ONLY_READ:
+    if runtime in _NEVER_RUN:
         return f"{'; '.join(problems) or 'should run it'} (from its source code; not run)"
     return "; ".join(problems) or "has run models of this kind correctly"
 
 
-def silent_problems(problems: dict[str, list[str]]) -> list[str]:
-    """A sentence for each. These give wrong results and no error, so a user must not have to ask."""
-    silent = dict.fromkeys(one for found in problems.values() for one in found if one.startswith("silently"))
-    return [
-        f"Given the output, {_subject([name for name, found in problems.items() if problem in found])} {problem}."
-        for problem in silent
-    ]
+def where_it_runs(problems: dict[str, list[str]]) -> str:
+    """One line: the runtimes with no known fault, and then what is wrong in the others."""
+    sound = [runtime for runtime, found in problems.items() if not found and runtime not in _NEVER_RUN]
+    sentences = [f"It runs in {_listed(sound)}."]
+    affected: dict[str, list[str]] = {}
+    for runtime, found in problems.items():
+        for problem in found:
+            affected.setdefault(problem, []).append(runtime)
+    for problem, runtimes in affected.items():
+        subject = f"Each of {_listed(runtimes)}" if len(runtimes) > 1 else runtimes[0]
+        sentences.append(f"{subject} {problem}.")
+    return " ".join(sentences)
 
 
-def _subject(runtimes: list[str]) -> str:
-    *others, last = runtimes
-    return f"each of {', '.join(others)} and {last}" if others else last
+def _listed(names: list[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last

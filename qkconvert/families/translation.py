@@ -5,6 +5,7 @@ from transformers import CONFIG_MAPPING
 from .. import modeling
 from .architecture import Architecture
 from .family import NoTargetError, RawConfig
+from .runtimes import with_gguf_stop
 from .table import TARGETS
 from .targets import FULL, SLIDING
 from .tasks import LANGUAGE_MODEL, Task
@@ -51,9 +52,11 @@ def converted_fields(source: Architecture, raw: RawConfig, style: str, bias: boo
             raise NoTargetError("it has its norms already, and keeps its config. Leave out --bias")
         return raw
     if source.is_vision_language:
-        return _with_classes(_vision_language_fields(source, raw, style, bias), source.task)
-    labels = {key: raw[key] for key in _LABELS if key in raw}
-    return _with_classes(_text_fields(source, raw, style, bias) | labels, source.task)
+        fields = _vision_language_fields(source, raw, style, bias)
+    else:
+        labels = {key: raw[key] for key in _LABELS if key in raw}
+        fields = _text_fields(source, raw, style, bias) | labels
+    return with_gguf_stop(_with_classes(fields, source.task))
 
 
 def _untranslated(source: Architecture, raw: RawConfig) -> RawConfig:

@@ -16,7 +16,7 @@ from ..engine.conversion import Conversion
 from ..engine.model import Model
 from ..errors import InputError
 from ..families.family import RawConfig
-from ..families.runtimes import silent_problems
+from ..families.runtimes import where_it_runs
 from ..families.translation import converted_fields
 from ..healing.healer import Healer
 from ..healing.launch import accelerator_on
@@ -93,8 +93,6 @@ def convert(
             warn(warning)
         if dry_run:
             return plan
-        for problem in silent_problems(plan.runtime_problems):  # the plan and the card have them in a table
-            warn(problem)
 
         say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
         work = replace(work, source=checkpoint.fetched())
@@ -106,7 +104,8 @@ def convert(
                 else work.write(stage, plan.warnings)
             )
             work.run.write_weights(stage.files)
-            return report
+        say(f"Wrote {out}. {where_it_runs(plan.runtime_problems)}")
+        return report
 
 
 @dataclass
