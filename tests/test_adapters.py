@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, LlavaConfig
 from transformers import AutoModelForImageTextToText as AutoWrapper
 from transformers import AutoModelForTokenClassification as AutoTagger
+from transformers.trainer_utils import align_special_tokens
 
 import qkconvert
 from qkconvert.checkpoint.folder import open_checkpoint
@@ -158,13 +159,49 @@ def test_the_output_has_the_adapters_tokenizer_and_both_licences(trained, source
     assert not {SETTINGS, "optimizer.pt", "trainer_state.json"} & files.keys()
 
 
-def test_a_config_beside_the_adapter_is_used_when_it_is_named(source, adapter, out):
+def test_a_config_beside_the_adapter_is_the_one_that_it_was_trained_with(source, adapter, out):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
     trained = train(adapter, source, loading=rope)
     trained.config.save_pretrained(adapter)
-    (warning,) = tiny.convert(adapter, out, dry_run=True).warnings
-    assert f"differs in rope_parameters. To use that one, give --config {adapter}" in warning
-    assert_converts_to(trained, adapter, out, config=adapter)
+    assert assert_converts_to(trained, adapter, out).source.config is None
+
+
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_generation_stops_at_the_adapters_new_eos(trained, source, adapter, out, has_generation_config):
+    if not has_generation_config:
+        (source / "generation_config.json").unlink()
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "pad_token": "<|pad|>"})
+    tokenizer.save_pretrained(adapter)
+    tiny.convert(adapter, out, init="ones", tokens=64)
+    align_special_tokens(trained, tokenizer)  # what the Trainer does before the first step
+    converted = tiny.load(out)
+    assert converted.generation_config.eos_token_id == trained.generation_config.eos_token_id == [258, 1]
+    assert converted.config.pad_token_id == converted.generation_config.pad_token_id == 259
+    result = qkconvert.verify(adapter, out, tokens=64)
+    assert (result.changed_settings, result.changed_tensors) == ([], [])
+
+
+@pytest.mark.parametrize("subfolder", ["lora_adapter", "checkpoint-6"])
+def test_an_adapter_inside_its_base_is_passed_as_the_message_says(source, out, refused, subfolder):
+    trained = train(source / subfolder, source)
+    assert f"pass {source}/{subfolder}, with base_model_name_or_path" in refused(source, "--out", out)
+    assert_converts_to(trained, source / subfolder, out)
+
+
+def test_a_runs_earlier_checkpoints_are_no_part_of_its_result(trained, source, adapter, tmp_path, out):
+    merged = shutil.copytree(source, tmp_path / "merged")
+    for run in (adapter, merged):
+        train(run / "checkpoint-6", source)
+        assert tiny.convert(run, out, dry_run=True).warnings == []
+
+
+def test_an_untrained_adapter_is_refused_although_it_saves_whole_modules(source, adapter, out, refused):
+    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=ENDS, use_dora=True)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source), lora).save_pretrained(adapter)
+    assert "changes nothing in its base" in refused(adapter, "--out", out)
+    tiny.edit_tensors(adapter, lambda stored: [t.mul_(2) for name, t in stored.items() if "lm_head" in name])
+    assert tiny.convert(adapter, out, dry_run=True).warnings == []
 
 
 def test_neither_folder_may_be_the_output(trained, source, adapter, refused):
@@ -218,6 +255,10 @@ FAULTS = {
     "other tensors for model.layers.1.self_attn.q_proj": with_tensors(lambda s: s.pop(f"{Q}.lora_B.weight")),
     "q_proj.lora_E, which has no place": with_tensors(lambda s: s.update({f"{Q}.lora_E": torch.ones(4)})),
     "without being gathered": with_tensors(lambda s: s.update({name: torch.empty(0) for name in s})),
+    "lora_alpha of 0": with_settings(lora_alpha=0),
+    "changes nothing in its base": with_tensors(lambda s: [t.zero_() for name, t in s.items() if "lora_B" in name]),
+    "holds non_lora_trainables.bin": lambda folder: torch.save({}, folder / "non_lora_trainables.bin"),
+    "a LoRA adapter in second/": lambda folder: shutil.copytree(folder, folder / "second"),
     "holds no tensors": with_tensors(dict.clear),
     "save_embedding_layers=True": with_tensors(
         lambda s: s.update({"base_model.model.model.embed_tokens.weight": torch.ones(272, 32)})

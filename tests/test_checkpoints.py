@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import qkconvert
+from qkconvert.checkpoint.folder import open_checkpoint
 
 Q = "model.layers.1.self_attn.q_proj.weight"
 INDEX = "model.safetensors.index.json"
@@ -96,7 +97,7 @@ HARMLESS = {
     "rope buffers": with_tensor("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8)),
     "stray files": with_strays,
     "links": as_links,
-    "own code": with_own_code,
+    "code for the tokenizer alone": with_config(auto_map={"AutoTokenizer": "someone/else"}),
     "wrong dtype in config": with_config(dtype="bfloat16"),
     "tied in the config, but another head": with_config(tie_word_embeddings=True),
     "config with a BOM": lambda f: (f / "config.json").write_bytes(b"\xef\xbb\xbf" + (f / "config.json").read_bytes()),
@@ -173,6 +174,10 @@ FAULTS = {
     "Git LFS pointer": with_file("model.safetensors", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
     "outside the model's folder": lambda folder: with_index(folder, "../source/shard.safetensors"),
     "more than named tensors": with_pickled_code,
+    "its own model code (own.C": with_own_code,
+    "(modeling_llama.LlamaForCausalLM,": with_config(
+        auto_map={"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}
+    ),
     "has no weights": lambda folder: (folder / "model.safetensors").unlink(),
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "only GGUF": with_file("model.gguf", b"GGUF", instead_of="model.safetensors"),
@@ -346,9 +351,51 @@ def test_our_own_output_is_not_converted_again(converted_of, out, refused, style
     assert "already has QK-norm" in refused(converted_of(style=style), "--out", out)
 
 
-def test_trusting_model_code_is_refused_as_it_cannot_be_kept(source, out, refused):
+def test_model_code_is_refused_even_if_trusted_and_can_be_disowned(source, source_of, out, refused):
     with_own_code(source)
-    assert "own model code" in refused(source, "--out", out, "--trust-remote-code")
+    assert "give --config a copy of config.json without" in refused(source, "--out", out, "--trust-remote-code")
+    assert tiny.convert(source, out, config=source_of() / "config.json", dry_run=True).warnings == []
+
+
+def test_a_model_with_norms_and_its_own_code_is_not_cooled(converted_of, tmp_path, out, refused):
+    with_own_code(folder := shutil.copytree(converted_of(), tmp_path / "normed"))
+    assert "own model code" in refused(folder, "--out", out, "--max-logit", 50)
+
+
+@pytest.mark.parametrize(
+    ("repository", "code", "is_stock"),
+    [
+        ("", "# Copyright 2024 Microsoft\nraise SystemExit('the code was run')\ndef forward(): ...", True),
+        ("microsoft/Phi-3-mini-4k-instruct--", None, True),
+        ("someone/Phi-3-mini-4k-instruct--", None, False),
+        ("", "import transformers\nclass Phi3ForCausalLM(transformers.Phi3ForCausalLM):\n  def forward(): ...", False),
+    ],
+)
+def test_only_microsofts_code_for_phi3_counts_as_stock(source_of, tmp_path, out, refused, repository, code, is_stock):
+    source = shutil.copytree(source_of("phi3"), tmp_path / "phi3")
+    with_config(auto_map={"AutoModelForCausalLM": f"{repository}modeling_phi3.Phi3ForCausalLM"})(source)
+    if code:
+        (source / "modeling_phi3.py").write_text(code)
+    if is_stock:
+        assert "Qwen3ForCausalLM" in tiny.convert(source, out, dry_run=True).architecture
+    else:
+        assert "own model code" in refused(source, "--out", out)
+
+
+def test_narrow_weights_under_an_fp32_config_still_load_in_fp32(tmp_path, out):
+    with_config(dtype="float32")(source := tiny.save(tmp_path / "source", dtype=torch.bfloat16))
+    tiny.convert(source, out, init="ones", tokens=64)
+    assert AutoModel.from_pretrained(out).dtype == AutoModel.from_pretrained(source).dtype == torch.float32
+    assert {tensor.dtype for tensor in tiny.tensors(out).values()} == {torch.bfloat16}
+
+
+def test_settling_a_tied_head_leaves_the_opened_checkpoint_alone(source):
+    with_config(tie_word_embeddings=True)(source)
+    opened = open_checkpoint(source)
+    assert (opened.fetched().config.tie_word_embeddings, opened.config.tie_word_embeddings) == (False, True)
+    with_tensor("lm_head.weight", tiny.tensors(source)["model.embed_tokens.weight"].clone())(source)
+    opened = open_checkpoint(source)
+    assert ("lm_head.weight" in opened.fetched().tensors, "lm_head.weight" in opened.tensors) == (False, True)
 
 
 @pytest.mark.parametrize(

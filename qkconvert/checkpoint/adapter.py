@@ -15,14 +15,14 @@ from ..families.family import RawConfig
 from ..families.refusals import UNQUANTIZED
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE
-from .config import read_config, resolve
+from .beside import refuse_other_trained_tensors
+from .config import resolve
 from .duplicates import check_duplicate_weights
 from .location import Location, locate
 from .lora import SETTINGS_FILE, Parts, Settings, parts_by_tensor, read_settings
 from .weights import ADAPTER_FILES, ENTRY_FILES, Weights
 
 _TRAINING_STATE = re.compile(r"optimizer(\.pt|\.bin|_0/.+)|[^/]+/[^/]*_optim_states\.pt")
-_INCIDENTAL = {"architectures", "use_cache", "transformers_version", "quantization_config"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Adapter:
 
     @property
     def class_ending(self) -> str | None:
-        """That of the class that it was trained on, if that predicts no tokens."""
+        """The ending of the class that it was trained on, unless that is a language model."""
         settings, keys = self.settings, self.weights.entries
         mapped = str(settings.auto_mapping.get("base_model_class"))
         if settings.task_type == "TOKEN_CLS" or mapped.endswith("ForTokenClassification"):
@@ -42,9 +42,9 @@ class Adapter:
         if settings.task_type == "SEQ_CLS" or any(key.endswith(f".{SCORE_HEAD}") for key in keys):
             return "ForSequenceClassification"
         is_pipeline = "modules.json" in self.location.sizes  # sentence-transformers'
-        return (
-            "Model" if settings.task_type == "FEATURE_EXTRACTION" or mapped.endswith("Model") or is_pipeline else None
-        )
+        if settings.task_type == "FEATURE_EXTRACTION" or mapped.endswith("Model") or is_pipeline:
+            return "Model"
+        return None
 
     def parts(self, architecture: Architecture) -> dict[str, Parts]:
         return parts_by_tensor(self.weights, self.settings, architecture)
@@ -62,23 +62,13 @@ class Adapter:
             raw.get("text_config", raw)["vocab_size"] = rows[0]
         return raw
 
-    def warnings(self, raw: RawConfig) -> list[str]:
-        """`raw` is the config that is used."""
+    def warnings(self) -> list[str]:
         warnings = check_duplicate_weights(self.weights)
         if any(map(_TRAINING_STATE.fullmatch, self.location.sizes)):
             warnings.append(
                 "This checkpoint's optimizer state belongs to the adapter, and is not carried: the output is a whole "
                 "model. Start a new run from it, with a new adapter and a new warm-up."
             )
-        if "config.json" in self.location.sizes:
-            used, own = (
-                resolve(keys, self.location.name).config.to_dict() for keys in (raw, read_config(self.location))
-            )
-            if keys := sorted(key for key in own.keys() - _INCIDENTAL if own[key] != used.get(key)):
-                warnings.append(
-                    f"The base's config is used, as peft does, but the adapter's own config.json differs in "
-                    f"{', '.join(keys)}. To use that one, give --config {self.location.name}."
-                )
         return warnings
 
     @contextmanager
@@ -96,7 +86,7 @@ class Adapter:
 
 
 def open_adapter(location: Location, must_be_whole: bool) -> Adapter | None:
-    """None if it is no adapter."""
+    """The adapter that a location holds, or None."""
     if SETTINGS_FILE not in location.sizes:
         return None
     _refuse_whole_weights(location)
@@ -107,6 +97,7 @@ def open_adapter(location: Location, must_be_whole: bool) -> Adapter | None:
     if file is None:
         raise InputError(f"{location.name} holds a PEFT adapter's {SETTINGS_FILE}, but no {ADAPTER_FILES[0]}.", RESTORE)
     settings = read_settings(location)
+    refuse_other_trained_tensors(location)
     return Adapter(location, settings, Weights(location, str, file), _find_base(location, settings))
 
 

@@ -9,6 +9,7 @@ from ..errors import InputError, first_line
 from ..families.architecture import Architecture
 from ..families.family import NoTargetError, RawConfig
 from ..families.loading import load_config
+from ..families.own_code import is_makers_repository, is_rewritten, named_code
 from ..families.refusals import SUPPORTED
 from ..families.translation import allows_partial_rope, translate
 from ..files import read_json
@@ -41,6 +42,29 @@ def read_config(location: Location) -> RawConfig:
         refuse_other_layouts(location)
     remedy = "Give --config the model that the run began from, or pass a folder written by save_pretrained."
     raise InputError(f"{location.name} has no config.json.", remedy)
+
+
+def check_model_code(raw: RawConfig, location: Location) -> list[str]:
+    """Warnings about the code that a config names. Raises unless that is a known copy of a stock class."""
+    copies = set()
+    for reference, file in named_code(raw):
+        if file is None:
+            raise _own_code(location, reference)
+        if file not in location.sizes or is_makers_repository(location.repo):
+            continue
+        if is_rewritten(location.fetch(file).read_text(encoding="utf-8", errors="replace")):
+            raise _own_code(location, reference)
+        copies.add(file)
+    if not copies:
+        return []
+    return [f"The code in {' and '.join(sorted(copies))} is not run. It is taken for an unedited stock class."]
+
+
+def _own_code(location: Location, reference: str) -> InputError:
+    return InputError(
+        f"{location.name} runs by its own model code ({reference:.80}, in auto_map), which a conversion can't keep.",
+        "If that code computes just what the stock class does, give --config a copy of config.json without auto_map.",
+    )
 
 
 def resolve(raw: RawConfig, name: str = "the model") -> Architecture:

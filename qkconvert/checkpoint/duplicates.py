@@ -20,7 +20,7 @@ def check_duplicate_weights(weights: Weights) -> list[str]:
     location, used = weights.location, weights.entry_file
     if location.repo:  # a copy in the other format is usual there, and comparing would mean a download
         index = f"{used}.index.json"
-        return [f"{location.name} has both {used} and {index}; {used} is used."] * (index in location.sizes)
+        return [f"{location.name} has both {used} and {index}; {used} is used."] if index in location.sizes else []
     warnings: list[str] = []
     for entry, files in _other_saves(weights):
         both = f"{location.name} holds both {used} and {entry}"
@@ -32,7 +32,8 @@ def check_duplicate_weights(weights: Weights) -> list[str]:
         if differs and _saved_at(location, files) + _COPY_SECONDS > _saved_at(location, weights.files):
             cause = f"{both}, whose weights differ. transformers would load {used}, which may be the stale one."
             raise InputError(cause, "Move the one that you don't want out of the folder, with any shards of it.")
-        warnings += [f"{both}, whose weights differ. {used} is the newer, and is used."] * differs
+        if differs:
+            warnings.append(f"{both}, whose weights differ. {used} is the newer, and is used.")
     return warnings[:1]
 
 
@@ -56,7 +57,7 @@ def differ(one: Weights, other: Weights) -> bool:
 
 
 def _agree(one: Weights, other: Weights, name: str) -> bool:
-    """But for rounding, if their dtypes differ."""
+    """Whether both hold the same tensor, but for rounding if their dtypes differ."""
     if one.entries[name].shape != other.entries[name].shape:
         return False
     a, b = next(one.row_blocks(name)), next(other.row_blocks(name))

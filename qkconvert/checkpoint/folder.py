@@ -20,15 +20,18 @@ from ..families.loading import has_stock_config
 from ..families.names import is_output_bias
 from ..families.refusals import refuse_unconvertible, text_type, without_quantization
 from ..families.table import TARGETS
+from ..files import read_json
 from ..results.record import RECORD_FILE, Report, Source, read_record
 from .adapter import Adapter, open_adapter
-from .config import read_config, resolve
+from .beside import refuse_adapter_in_subfolder
+from .config import MAX_CONFIG_BYTES, check_model_code, read_config, resolve
 from .duplicates import check_duplicate_weights
 from .identity import describe
 from .location import Location, locate
 from .lora import SETTINGS_FILE
 from .merged import Merged
 from .shapes import check_saved_whole, check_tensors, expected_shapes
+from .special_tokens import GENERATION_FILE, token_changes
 from .tokenizer import load_tokenizer, tokenizer_files
 from .weights import Entry, Weights, weight_files
 from .zero.weights import with_masters
@@ -36,9 +39,8 @@ from .zero.weights import with_masters
 # What a verb can take: a model without QK-norm, one that a conversion gives, either of those, or any decoder.
 Role = Literal["source", "converted", "either", "any"]
 Name = str | os.PathLike[str]
-_LEFTOVER = "The weights are floats, so the config's quantization_config is a leftover. It is left out."
 _UNSEEN = "The weights are pickled, so their names, shapes and dtype can't be checked until they are downloaded."
-_Stored = TypeVar("_Stored", Weights, Merged)
+_Stored = TypeVar("_Stored", bound=Weights | Merged)
 
 
 class Listing(NamedTuple):
@@ -117,15 +119,33 @@ class Checkpoint:
         return str(self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")).removeprefix("torch.")
 
     @property
+    def default_dtype_name(self) -> str:
+        """The dtype that its output should load in: the stored one, unless this loads in a wider one."""
+        return "float32" if self.stated_dtype == "float32" and self.dtype.itemsize < 4 else self.dtype_name
+
+    @property
     def stores_output_bias(self) -> bool:
         return any(map(is_output_bias, filter(self.architecture.is_in_layers, self.weights.entries)))
+
+    def generation_config(self) -> RawConfig | None:
+        """The settings for `generate`, with any special tokens that an adapter's tokenizer brought."""
+        location = self.given if GENERATION_FILE in self.given.sizes else self.location
+        if GENERATION_FILE not in location.sizes:
+            return None
+        settings = read_json(location.fetch(GENERATION_FILE), MAX_CONFIG_BYTES)
+        if self.adapter and self.tokenizer_location is not self.location:
+            settings |= token_changes(settings, self.tokenizer, self.architecture.text.vocab_size)
+        return settings
 
     def record(self) -> Report | None:
         return read_record(self.given.fetch(RECORD_FILE)) if RECORD_FILE in self.given.sizes else None
 
     def describe(self) -> Source:
         fallbacks = {"tokenizer": self.tokenizer_location, "config": self.config_location}
-        own = {"tokenizer": _tokenizer_location(self.given, self.location), "config": self.location}
+        own = {
+            "tokenizer": _tokenizer_location(self.given, self.location),
+            "config": _config_location(self.given, self.location),
+        }
         borrowed = {part: fallback.name for part, fallback in fallbacks.items() if fallback.name != own[part].name}
         base = {"base": self.location.name, "base_revision": self.location.revision} if self.adapter else {}
         source = describe(self.name, self.given.revision, self.architecture, self.tensors)
@@ -202,7 +222,10 @@ class Checkpoint:
             weights.entries[architecture.embedding] = weights.entries.pop(architecture.head)
         if not self.adapter:  # which may bring a head or a larger embedding, so the merge is checked instead
             check_tensors(self.name, architecture, weights.entries)
-        return Listing(weights, self._merged(weights), tuple(warnings))
+        tensors = self._merged(weights)
+        if isinstance(tensors, Merged):
+            tensors.check_trained()
+        return Listing(weights, tensors, tuple(warnings))
 
     def _merged(self, weights: Weights) -> Weights | Merged:
         return Merged(weights, self.adapter, self.architecture) if self.adapter else weights
@@ -248,32 +271,43 @@ def open_checkpoint(
     """`tokenizer` and `config` name other models to take those from. No weights are downloaded yet."""
     given = locate(model, revision)
     adapter = open_adapter(given, must_be_whole=role == "converted")
+    refuse_adapter_in_subfolder(given)
     location = adapter.base if adapter else given
-    config_location = location if config is None else _fallback(config)
-    with adapter.blaming_base() if adapter else nullcontext():
-        stated = read_config(config_location)
-        raw = without_quantization(stated, location.name)
-        _check_role(raw, location.name, role, trust_remote_code)
-    warnings = [] if raw is stated else [_LEFTOVER]
+    config_location = _config_location(given, location) if config is None else _fallback(config)
+    with adapter.blaming_base() if adapter and config_location is not given else nullcontext():
+        raw = without_quantization(read_config(config_location), location.name)
+        _check_role(raw, location.name, role)
+        warnings = check_model_code(raw, config_location)
     if adapter:
         raw = adapter.config_over(raw)
-        warnings += adapter.warnings(raw)
+        warnings += adapter.warnings()
     architecture = _usable_architecture(raw, location, role)
+
     tokenizer_location = _tokenizer_location(given, location) if tokenizer is None else _fallback(tokenizer)
     loaded = load_tokenizer(tokenizer_location, architecture.config, trust_remote_code)
     check_vocabulary(loaded, architecture.text)
+    if adapter and tokenizer_location is not location:
+        raw = _with_tokens_of(loaded, raw, architecture)
+        architecture = _usable_architecture(raw, location, role)
     return Checkpoint(
-        location,
-        raw,
-        architecture,
-        loaded,
-        tokenizer_location,
-        config_location,
-        trust_remote_code,
-        adapter,
-        tuple(warnings),
+        location=location,
+        raw_config=raw,
+        architecture=architecture,
+        tokenizer=loaded,
+        tokenizer_location=tokenizer_location,
+        config_location=config_location,
+        trust_remote_code=trust_remote_code,
+        adapter=adapter,
+        config_warnings=tuple(warnings),
         prefers_masters=role != "converted",
     )
+
+
+def _with_tokens_of(tokenizer: PreTrainedTokenizerBase, raw: RawConfig, architecture: Architecture) -> RawConfig:
+    raw = copy.deepcopy(raw)
+    changes = token_changes(architecture.text.to_dict(), tokenizer, architecture.text.vocab_size)
+    raw.get("text_config", raw).update(changes)
+    return raw
 
 
 def _usable_architecture(raw: RawConfig, location: Location, role: Role) -> Architecture:
@@ -285,6 +319,11 @@ def _usable_architecture(raw: RawConfig, location: Location, role: Role) -> Arch
         raise InputError(f"{location.name} has its class's QK-norm turned off.", "Pass a model that has it on.")
     architecture.config.name_or_path = location.name  # transformers picks some models' tokenizer class by name
     return architecture
+
+
+def _config_location(given: Location, base: Location) -> Location:
+    """A config beside an adapter is the one that it was trained with."""
+    return given if "config.json" in given.sizes else base
 
 
 def _tokenizer_location(given: Location, base: Location) -> Location:
@@ -306,12 +345,9 @@ def _fallback(model: Name) -> Location:
     return locate(path.parent if path.name in ("config.json", "tokenizer.json") and path.is_file() else model)
 
 
-def _check_role(raw: RawConfig, name: str, role: Role, trust_remote_code: bool) -> None:
+def _check_role(raw: RawConfig, name: str, role: Role) -> None:
     is_target = text_type(raw, name) in TARGETS
     if role == "converted" and not is_target:
         raise InputError(f"{name} is not a converted model.", "Pass a folder that qkconvert wrote.")
     if role == "source" or (not is_target and (role == "either" or not has_stock_config(raw))):
         refuse_unconvertible(raw, name)
-    if trust_remote_code and raw.get("auto_map") and not is_target and role != "any":
-        cause = f"{name} has its own model code (auto_map), which a converted model can't keep."
-        raise InputError(cause, "Leave out --trust-remote-code to treat it as a stock model.")

@@ -21,12 +21,13 @@ _PIECE_ROWS = 256
 
 
 class Merged(Tensors):
-    """It computes what peft's unmerged model does. That may part a tied head from its embedding."""
+    """The tensors that compute what peft's unmerged model does. A tied head may be parted from its embedding."""
 
     entries: dict[str, Entry]
 
     def __init__(self, base: Weights, adapter: Adapter, architecture: Architecture) -> None:
-        self._adapter, self._embedding, self._parts = adapter, architecture.embedding, adapter.parts(architecture)
+        self._base, self._adapter, self._embedding = base, adapter, architecture.embedding
+        self._parts = adapter.parts(architecture)
         # Where each tensor is read from, before any low-rank update. Another task's class drops the base's head.
         self._starts = {n: (base, n) for n in base.entries if architecture.owns(n) or not adapter.class_ending}
         self._starts |= {name: (adapter.weights, p.whole.key) for name, p in self._parts.items() if p.whole}
@@ -61,6 +62,29 @@ class Merged(Tensors):
         pieces = self._pieces(name)
         while block := list(itertools.islice(pieces, BLOCK_ROWS // _PIECE_ROWS)):
             yield torch.cat(block)
+
+    def check_trained(self) -> None:
+        """Raises if the merge would be the base again, or would lose all that the low-rank matrices learned."""
+        title, settings = f"The adapter {self._adapter.location.name}", self._adapter.settings
+        low_rank = [parts for parts in self._parts.values() if parts.up]
+        if low_rank and not any(settings.scale(parts.module) for parts in low_rank):
+            cause = f"{title} has a lora_alpha of 0, so its LoRA weights change nothing."
+            raise InputError(cause, f"Set lora_alpha in {SETTINGS_FILE} to the value that it was trained with.")
+        if not any(map(self._is_changed, self._parts)):
+            cause = f"{title} changes nothing in its base: it is untrained, or was saved without its trained weights."
+            remedy = f"Save it again from the trained model, or pass the base, {self._adapter.base.name}."
+            raise InputError(cause, remedy)
+
+    def _is_changed(self, name: str) -> bool:
+        parts = self._parts[name]
+        if parts.up and all(self._read(factor).any() for factor in (parts.up, parts.down) if factor):
+            return True
+        if not parts.whole:
+            return False
+        if name not in self._base or self._base.entries[name].shape != parts.whole.shape:
+            return True
+        pairs = zip(self._adapter.weights.row_blocks(parts.whole.key), self._base.row_blocks(name), strict=True)
+        return not all(torch.equal(saved, base.to(saved.dtype)) for saved, base in pairs)
 
     def _pieces(self, name: str) -> Iterator[Tensor]:
         """DoRA gives the weights of each output a length of its own: a row's, or an embedding's column's."""

@@ -13,9 +13,6 @@ def source_warnings(source: Checkpoint) -> list[str]:
     warnings = source.warnings + _dtype_warning(source)
     if not architecture.is_target and (keys := foreign_keys(architecture, source.raw_config).keys() - _NOTES):
         warnings.append(f"These config keys are carried over, but were not exercised: {', '.join(sorted(keys))}.")
-    if source.raw_config.get("auto_map") and not architecture.is_target:
-        family = architecture.family.title
-        warnings.append(f"The source's own code (auto_map) was not run: it is converted as a stock {family}.")
     if needs_our_class(architecture):
         warnings.append(
             f"No stock class with QK-norm is exact for {architecture.family.title}, so the output has its own modeling "
@@ -33,7 +30,7 @@ def source_warnings(source: Checkpoint) -> list[str]:
 
 
 def _dtype_warning(source: Checkpoint) -> list[str]:
-    stated, stored = source.stated_dtype, source.dtype_name
+    stated, stored = source.stated_dtype, source.default_dtype_name
     if stated == stored or stated not in _DTYPE_BYTES:
         return []
     memory = ", at twice the memory" if source.dtype.itemsize == 2 * _DTYPE_BYTES[stated] else ""

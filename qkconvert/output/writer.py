@@ -4,11 +4,15 @@ import re
 import shutil
 from pathlib import Path
 
+import transformers
+
 from .. import modeling
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location
+from ..checkpoint.special_tokens import GENERATION_FILE
 from ..checkpoint.tensors import Tensors
 from ..families.family import RawConfig
+from ..families.runtimes import with_gguf_stop
 from ..families.vision_language import PROCESSOR_FILES
 from ..files import write_json
 from ..results.record import Report, write_record
@@ -29,6 +33,8 @@ def fetch_auxiliary_files(origin: Checkpoint) -> None:
     cards = [(location, "README.md") for location in (origin.location, origin.given) if "README.md" in location.sizes]
     for location, file in (*cards, *_auxiliary_files(origin).values()):
         location.fetch(file)
+    if origin.adapter:
+        origin.generation_config()  # it is rewritten, so it must be readable
 
 
 def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors) -> None:
@@ -43,14 +49,25 @@ def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: 
     for name, (location, file) in _auxiliary_files(origin).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(location.fetch(file), folder / name)
+    if origin.adapter and (generation := origin.generation_config()) is not None:
+        write_json(folder / GENERATION_FILE, generation)
     for path in modeling.source_files(fields):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, report, origin, fields)
     write_record(folder, report)
     remember_source(report)
     origin.check_unchanged()
-    fields = {key: value for key, value in fields.items() if key != "torch_dtype"}  # the older name of dtype
-    write_json(folder / "config.json", dict(sorted((fields | {"dtype": origin.dtype_name}).items())))
+    write_json(folder / "config.json", _saved_config(fields, origin))
+
+
+def _saved_config(fields: RawConfig, origin: Checkpoint) -> RawConfig:
+    config = with_gguf_stop(fields) | {
+        "dtype": origin.default_dtype_name,
+        # Without this, transformers 4.57 takes any large tokenizer for Mistral's, and asks to change its regex.
+        "transformers_version": transformers.__version__,
+    }
+    config.pop("torch_dtype", None)  # the older name of dtype
+    return dict(sorted(config.items()))
 
 
 def _auxiliary_files(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
