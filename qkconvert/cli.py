@@ -13,7 +13,7 @@ from typer import Argument, Option
 import qkconvert
 
 from .errors import InputError, did_you_mean
-from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, DataDtype, Init, Style
+from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, EXPLODED_CEILING, DataDtype, Init, Style
 from .progress import say
 
 BAD_INPUT, CHECK_FAILED, INTERRUPTED = 2, 3, 130
@@ -45,6 +45,19 @@ Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Take the tokeniz
 Config = Annotated[str | None, Option(metavar="MODEL", help="Take config.json from here, if the source has none.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
+_HEADROOM = (
+    "Target squared length of q and k, over the largest head's mean. "
+    "Higher gives lower KL and a looser bound on logits."
+)
+_BIAS = (
+    "Add biases to q, k and v. They about halve KL, but mlx-lm can't load the result.  "
+    "[default: only if the check would fail without]"
+)
+_MAX_LOGIT = (
+    "Scale down (cool) heads until no attention logit can pass X. auto takes the lowest X that costs no loss; none "
+    f"keeps even exploded logits.  [default: cool only if a logit could pass {EXPLODED_CEILING}]"
+)
+
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -68,16 +81,9 @@ def convert(
     out: Out,
     style: Annotated[Style, Option(help="The form of the norm. qwen3 gives a stock class.")] = "qwen3",
     init: Annotated[Init, Option(help="How to set it up. rms and ones change the model's outputs.")] = "ballast",
-    headroom: Annotated[
-        float, Option(metavar="X", help="More lowers KL and raises the logit ceiling.")
-    ] = DEFAULT_HEADROOM,
-    bias: Annotated[
-        bool, Option("--bias", help="Add biases to attention. It lowers KL, but mlx-lm can't load the result.")
-    ] = False,
-    max_logit: Annotated[
-        str | None,
-        Option(metavar="X|auto", help="Cool the heads whose logits have exploded, so that no logit can pass X."),
-    ] = None,
+    headroom: Annotated[float, Option(metavar="X", help=_HEADROOM)] = DEFAULT_HEADROOM,
+    bias: Annotated[bool | None, Option("--bias/--no-bias", help=_BIAS, show_default=False)] = None,
+    max_logit: Annotated[str | None, Option(metavar="X|auto|none", help=_MAX_LOGIT)] = None,
     data: Data = None,
     data_dtype: IdDtype = None,
     tokens: Annotated[
@@ -179,12 +185,8 @@ def _run(verb: str, /, json: bool, **arguments: Any) -> None:
     if result is None:  # not the main process
         return
     show(result, as_json=json, out=out)
-    if not getattr(result, "passed", True):
-        for failure in result.failures():
-            say(f"Failed: {failure}", style="red")
+    if getattr(result, "passed", None) is False:
         raise typer.Exit(CHECK_FAILED)
-    if arguments.get("out") and not arguments.get("dry_run"):
-        say(f"Wrote {arguments['out']}")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -9,9 +9,12 @@ from .errors import InputError, did_you_mean
 Style = Literal["qwen3", "per-head", "cosine", "full-width"]
 Init = Literal["ballast", "rms", "ones"]
 DataDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+MaxLogit = float | Literal["auto", "none"] | None  # None cools only a model whose logits have exploded
 
 DEFAULT_HEADROOM = 2.0
-DEFAULT_MAX_KL = 0.25
+DEFAULT_MAX_KL = 0.05
+EXPLODED_CEILING = 200  # healthy small models stay under 150, and runs that diverge pass 1,000
+_MOST_BATCH_WINDOWS = 4096
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -40,8 +43,9 @@ class Options(BaseModel):
                 raise InputError(f"{origin} has the unknown key '{key:.60}'.", remedy) from None
             where = f"{origin}: {key}" if origin else f"--{key.replace('_', '-')}"
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-            reason += ", or auto" * (key == "max_logit")
-            hint = did_you_mean(str(problem["input"]), (*get_args(Style), *get_args(Init), "auto"))
+            if key == "max_logit":
+                reason += ", auto or none"
+            hint = did_you_mean(str(problem["input"]), (*get_args(Style), *get_args(Init), "auto", "none"))
             raise InputError(f"{where} can't be {problem['input']!r:.60}.", f"{hint}{reason}.") from None
 
 
@@ -67,15 +71,20 @@ class FitOptions(TextOptions):
     style: Style = "qwen3"
     init: Init = "ballast"
     headroom: Annotated[Number, Field(ge=1, le=100)] = DEFAULT_HEADROOM
-    max_logit: Annotated[Number, Field(ge=1)] | Literal["auto"] | None = None
-    bias: bool = False
+    max_logit: Annotated[Number, Field(ge=1)] | Literal["auto", "none"] | None = None
+    bias: bool | None = None  # None takes it only if the check can't be passed without
 
     @field_validator("bias")
     @classmethod
-    def _needs_ballast(cls, bias: bool, so_far: ValidationInfo) -> bool:
+    def _needs_ballast(cls, bias: bool | None, so_far: ValidationInfo) -> bool | None:
         if bias and so_far.data.get("init") != "ballast":
             raise ValueError("It serves only the ballast, so leave out this or --init")
         return bias
+
+    @property
+    def asks_for_cap(self) -> bool:
+        """Whether there is something to do even for a model that has its norms."""
+        return self.max_logit not in (None, "none")
 
     def limit(self, default: float) -> float | None:
         """`rms` and `ones` are asked for in the knowledge that they change the model."""
@@ -90,8 +99,8 @@ class Recipe(Options):
     seq_len: Annotated[Count, Field(ge=16)] = 256
     generated_share: Annotated[Number, Field(ge=0, le=1)] = 0
     attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.97
-    batch_windows: Annotated[Count, Field(ge=1)] = 1
-    micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
+    batch_windows: Annotated[Count, Field(ge=1, le=_MOST_BATCH_WINDOWS)] = 1
+    micro_batch_windows: Annotated[Count, Field(ge=1, le=_MOST_BATCH_WINDOWS)] = 1
     optimizer: Literal["muon", "adam"] = "muon"
     learning_rate: Annotated[Number, Field(gt=0, le=1)] | None = None  # by the model's width
     rank: Annotated[Count, Field(ge=1, le=1024)] = 64

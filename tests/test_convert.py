@@ -88,7 +88,6 @@ def test_huge_key_offsets_are_removed(tmp_path, out):
     report = tiny.convert(tmp_path / "source", out, headroom=5)
     assert report.layers[0].ceiling < report.layers[0].source_peak / 10
     assert tiny.kl(source, tiny.load(out)) < 0.01
-    assert "offsets were removed from the keys of layers 0." in report.warnings[-1]
 
 
 def test_a_pruned_head_converts(source, out):
@@ -138,12 +137,12 @@ def test_above_max_kl_it_exits_3_and_keeps_the_output(source_of, out, cli):
     assert "failed its self-check" in (out / "README.md").read_text()
 
 
-def test_gains_alone_only_warn_unless_a_limit_is_given(tmp_path, cli):
+def test_gains_alone_are_not_judged_unless_a_limit_is_given(tmp_path, cli):
     source = tiny.save(tmp_path / "source", initializer_range=0.4)
     arguments = ("convert", source, "--init", "ones", "--tokens", 512)
-    code, stdout, stderr = cli(*arguments, "--out", tmp_path / "a")
+    code, stdout, _ = cli(*arguments, "--out", tmp_path / "a")
     assert (code, record(tmp_path / "a")["kl"] > 0.25) == (0, True)
-    assert "Warning: KL" in stderr
+    assert stdout.splitlines()[-1].startswith("Not judged") and record(tmp_path / "a")["passed"] is None
     assert "Same top token" in stdout
     assert cli(*arguments, "--out", tmp_path / "b", "--max-kl", 0.25)[0] == 3
 

@@ -1,15 +1,17 @@
-"""--max-logit: only the heads that have run away are cooled, and everything later measures against that."""
+"""--max-logit: only the heads whose logits have exploded are cooled, and everything later measures against that."""
 
 import functools
 import json
-import shlex
 import shutil
 
 import pytest
+import resuming
 import tiny
 import torch
 
 import qkconvert
+from qkconvert.engine.cap_sweep import lowest_free_cap
+from qkconvert.results.inspection import CapCost
 
 CAP, HOT = 30, {"q": [1], "k": [2, 3]}
 
@@ -23,7 +25,7 @@ def heat(folder, side, times=300):
 @pytest.fixture(scope="module")
 def diverged_of(source_of, tmp_path_factory):
     return functools.cache(
-        lambda side="q": heat(shutil.copytree(source_of(), tmp_path_factory.mktemp("sick") / "model"), side)
+        lambda side="q": heat(shutil.copytree(source_of(), tmp_path_factory.mktemp("diverged") / "model"), side)
     )
 
 
@@ -72,6 +74,59 @@ def test_a_cap_holds_in_other_classes(source_of, out, family):
     assert report.passed
 
 
+@pytest.mark.parametrize("style", tiny.STYLES)
+def test_by_default_only_the_exploded_heads_of_a_plain_model_are_cooled(diverged_of, out, style):
+    report = tiny.convert(diverged_of("k"), out, style=style)
+    assert {index: list(layer.heads) for index, layer in report.cooling.layers.items()} == {1: HOT["k"]}
+    found = qkconvert.inspect(out, tokens=256).layers
+    assert max(max(layer.peak_logit) for layer in found) < 250 < report.cooling.peak_before / 2
+    assert max(layer.ceiling for layer in found) <= report.cooling.max_logit
+    assert style == "full-width" or report.cooling.max_logit == 200
+
+
+def test_by_default_an_exploded_training_checkpoint_is_cooled_as_auto_does(diverged_of, tmp_path):
+    checkpoint = shutil.copytree(diverged_of(), tmp_path / "checkpoint")
+    model = tiny.load(checkpoint)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0)
+    resuming.step(model, optimizer)
+    torch.save(optimizer.state_dict(), checkpoint / "optimizer.pt")
+    caps = {tiny.convert(checkpoint, tmp_path / str(cap), max_logit=cap).cooling.max_logit for cap in (None, "auto")}
+    assert len(caps) == 1 and caps != {200}
+    torch.testing.assert_close(tiny.tensors(tmp_path / "None"), tiny.tensors(tmp_path / "auto"), rtol=0, atol=0)
+
+
+def test_none_keeps_exploded_logits_and_a_healthy_model_needs_no_flag(diverged_of, converted_of, out, cli):
+    cli(diverged_of(), "--out", out, "--tokens", 512, "--max-logit", "none")
+    assert max(ceilings(tiny.load(out))) > 500
+    torch.testing.assert_close(*(tiny.tensors(converted_of(max_logit=cap)) for cap in (None, "none")), rtol=0, atol=0)
+    assert not hasattr(tiny.load(converted_of()).config, "qk_norm_cooling")
+
+
+def test_inspect_recommends_the_cap_of_auto_but_only_for_a_model_in_trouble(diverged_of, source_of, out, cli):
+    chosen = tiny.convert(diverged_of(), out, max_logit="auto").cooling.max_logit
+    assert f"--max-logit {chosen:g}" in next(x for x in cli("inspect", diverged_of())[1].splitlines() if "recomm" in x)
+    assert "recommended" not in cli("inspect", source_of())[1]
+
+
+@pytest.mark.parametrize(
+    ("losses", "built_in", "expected"),
+    [
+        ((3.0, 3.0, 3.005, 3.009, 3.02), None, 50),  # the lowest within 0.01 of the best
+        ((3.5, 3.2, 3.0, 3.005, 3.1), None, 50),  # the best may be a cap
+        ((3.0, 3.2, 3.1, 3.3, 3.4), None, 100),  # none is free
+        ((3.0, 3.0, 3.0, 3.0, 3.0), (4.0, 4.0, 4.01, 4.2, 5.0), 100),  # narrow data doesn't feel the damage
+    ],
+)
+def test_which_cap_auto_takes(losses, built_in, expected):
+    rows = zip((None, 200, 100, 50, 20), losses, built_in or [None] * 5, strict=True)
+    assert lowest_free_cap([CapCost(cap=c, heads=0, loss=a, built_in_loss=b) for c, a, b in rows]) == expected
+
+
+def test_a_broken_head_is_named_under_auto(source, out, refused):
+    tiny.edit_tensors(source, lambda stored: stored["lm_head.weight"][3].fill_(torch.nan))
+    assert "head holds NaN" in refused(source, "--out", out, "--tokens", 256, "--max-logit", "auto")
+
+
 def test_a_cap_that_does_not_bind_changes_nothing(source_of, converted_of, out):
     highest = max(ceilings(tiny.load(converted_of())))
     assert tiny.convert(source_of(), out, max_logit=1.001 * highest).cooling.layers == {}
@@ -95,7 +150,7 @@ def test_the_two_changes_are_reported_apart(diverged_of, rescued, tmp_path):
 
 
 @pytest.mark.parametrize("attention_share", [0, 1])
-def test_healing_does_not_bring_the_disease_back(diverged_of, tmp_path, out, attention_share):
+def test_healing_does_not_bring_exploded_logits_back(diverged_of, tmp_path, out, attention_share):
     cooling = tiny.convert(diverged_of(), tmp_path / "rms", init="rms", max_logit=4).cooling
     recipe = f"tokens: 2048\nseq_len: 64\nrank: 4\nattention_share: {attention_share}\ngenerated_share: 0"
     (tmp_path / "recipe.yaml").write_text(recipe)
@@ -106,7 +161,7 @@ def test_healing_does_not_bring_the_disease_back(diverged_of, tmp_path, out, att
     assert max(ceilings(tiny.load(out))) <= 4
 
 
-def test_a_constant_offset_is_no_runaway(tmp_path, out):
+def test_a_constant_offset_is_no_explosion(tmp_path, out):
     source = tiny.save(tmp_path / "source", "qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e8})
 
     def offset(stored):
@@ -117,15 +172,6 @@ def test_a_constant_offset_is_no_runaway(tmp_path, out):
     tiny.edit_tensors(source, offset)
     cooling = tiny.convert(source, out, max_logit=100).cooling
     assert (cooling.layers, cooling.peak_before > 1000) == ({}, True)
-
-
-def test_the_default_says_that_it_cannot_protect_and_its_command_does(diverged_of, out, cli):
-    code, _, stderr = cli(diverged_of(), "--out", out, "--tokens", 512)
-    assert (code, "too high to protect a run" in stderr) == (0, True)
-    code, stdout, stderr = cli(*shlex.split(stderr.partition("run away: qkconvert ")[2].splitlines()[0]))
-    assert (code, "too high" in stderr, "layer 1 head" in stdout) == (0, False, True)
-    chosen = json.loads((out / "qkconvert.json").read_text())["cooling"]["max_logit"]
-    assert f"--max-logit {chosen:g}" in next(x for x in cli("inspect", diverged_of())[1].splitlines() if "recomm" in x)
 
 
 @pytest.mark.parametrize("style", tiny.STYLES)
@@ -142,7 +188,7 @@ def test_a_model_whose_gains_have_grown_is_cooled_again(converted_of, tmp_path, 
 
 
 def test_cooling_a_faithful_conversion_spares_its_calm_heads(diverged_of, rescued, tmp_path, out):
-    tiny.convert(diverged_of(), tmp_path / "faithful")
+    tiny.convert(diverged_of(), tmp_path / "faithful", max_logit="none")
     report = tiny.convert(tmp_path / "faithful", out, max_logit=CAP)
     assert {index: list(layer.heads) for index, layer in report.cooling.layers.items()} == {1: HOT["q"]}
     assert max(ceilings(tiny.load(out))) <= CAP

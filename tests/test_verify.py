@@ -43,6 +43,40 @@ def test_it_catches_one_changed_number(source_of, converted, cli, name):
     assert (code, f"have changed: {name}." in stderr) == (3, True)
 
 
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_it_catches_another_end_of_text(source_of, converted, file):
+    tiny.edit_json(converted / file, eos_token_id=[1])
+    assert qkconvert.verify(source_of(), converted, tokens=64).passed
+    tiny.edit_json(converted / file, eos_token_id=7)
+    assert "eos_token_id" in qkconvert.verify(source_of(), converted, tokens=64).failures()[0]
+
+
+def test_it_catches_norms_that_hide_under_their_epsilon(source_of, converted):
+    def shrink(stored):
+        """The logits stay the source's, but the norm then only multiplies by a constant."""
+        for name, tensor in tiny.tensors(source_of()).items():
+            if "q_proj" in name or "k_proj" in name:
+                stored[name] = tensor * 1e-6
+                stored[name.replace("_proj", "_norm")].fill_(1e-6**0.5 / 1e-6)
+
+    tiny.edit_tensors(converted, shrink)
+    result = qkconvert.verify(source_of(), converted, tokens=256)
+    assert result.kl < 1e-4
+    assert result.failures()[0].startswith("The norms don't hold")
+
+
+def test_long_range_is_what_transformers_gives_at_those_positions(tmp_path, out):
+    source = tiny.save(tmp_path / "source", max_position_embeddings=64 + 7 * 1000)
+    tiny.convert(source, out)
+    (tmp_path / "text.txt").write_text(tiny.TEXTS[0])
+    result = qkconvert.verify(source, out, data=tmp_path / "text.txt", tokens=64)
+    ids, positions = tiny.IDS[:1, :64], torch.arange(64) + 1000 * (torch.arange(64) // 8)
+    inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)}
+    a, b = (tiny.load(folder)(ids, **inputs).logits.log_softmax(-1) for folder in (source, out))
+    assert result.fidelity.long_range.context == 7064
+    assert result.fidelity.long_range.error == pytest.approx((a.exp() * (a - b)).sum(-1).mean().item(), rel=1e-2)
+
+
 def test_it_catches_a_swapped_tokenizer(source_of, converted):
     tiny.tokenizer(adds_bos=False).save_pretrained(converted)
     assert qkconvert.verify(source_of(), converted, tokens=256).failures() == [

@@ -56,8 +56,11 @@ class Activations:
     def states(self) -> Iterator[Tensor]:
         return map(self.read, range(len(self.windows)))
 
+    def equals(self, other: "Activations") -> bool:
+        return all(map(torch.equal, self.states(), other.states()))
+
     def copy(self, source: Store, target: Store) -> None:
-        """Between two stores of this stream's size."""
+        """Between two stores of this size."""
         for span in map(self._span, self.batches):
             target.write(span, source.read(span))
 
@@ -66,8 +69,9 @@ class Activations:
 
 
 def _batches(windows: Sequence[Window], tokens: int) -> Iterator[range]:
-    """Runs of neighbours of one length. Images go alone, since they may have positions of their own."""
-    shapes = [(len(window.ids), bool(window.images)) for window in windows]
-    for (length, has_images), group in itertools.groupby(range(len(windows)), shapes.__getitem__):
-        while batch := list(itertools.islice(group, 1 if has_images else max(1, tokens // length))):
+    """Runs of neighbours of one length. A window with images or positions of its own goes alone."""
+    shapes = [(len(window.ids), bool(window.images or window.positions)) for window in windows]
+    for (length, goes_alone), group in itertools.groupby(range(len(windows)), shapes.__getitem__):
+        size = 1 if goes_alone else max(1, tokens // length)
+        while batch := list(itertools.islice(group, size)):
             yield range(batch[0], batch[-1] + 1)

@@ -16,6 +16,7 @@ from ..checkpoint.tensors import Translated
 from ..errors import InputError
 from ..families.architecture import fused_name
 from ..families.translation import converted_fields, translate
+from ..files import read_json
 from ..options import TextOptions
 from ..results.base import Result
 from ..results.record import MEASURES, Ballast, Checked, LayerCooling
@@ -35,6 +36,7 @@ _INCIDENTAL = {
     *("tie_word_embeddings", "max_window_layers", "initializer_range", "output_router_logits", "router_aux_loss_coef"),
     *("qk_norm_ballast", "qk_norm_cooling", "transformers_version", "dtype"),
 }
+_GENERATION_FILE = "generation_config.json"
 
 
 class RecordedCooling(Result):
@@ -66,6 +68,23 @@ def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
         cause = f"{converted.name} was not converted from {source.name}: they differ in {[*unlike, 'their layers'][0]}."
         raise InputError(cause, "Name the model that it was converted from.")
     return changed
+
+
+def changed_token_ids(source: Checkpoint, converted: Checkpoint) -> list[str]:
+    """The ids that start and stop generation, if they differ. No logit shows that."""
+    expected, found = _token_ids(source), _token_ids(converted)
+    return [key for key in expected if expected[key] != found[key]]
+
+
+def _token_ids(checkpoint: Checkpoint) -> dict[str, set[Any]]:
+    holders = [place for place in (checkpoint.given, checkpoint.location) if _GENERATION_FILE in place.sizes]
+    generation = read_json(holders[0].fetch(_GENERATION_FILE)) if holders else {}
+    ids = {}
+    for key in ("bos_token_id", "eos_token_id"):
+        in_config = getattr(checkpoint.architecture.text, key, None)
+        ids[key] = in_config
+        ids[f"{key} for generation"] = generation.get(key, in_config)
+    return {key: set(value) if isinstance(value, list) else {value} for key, value in ids.items()}
 
 
 def _changed_around_the_text(expected: PreTrainedConfig, found: PreTrainedConfig, path: str = "") -> Iterator[str]:
@@ -126,18 +145,18 @@ def compare(
 ) -> tuple[Checked, list[Scores]]:
     before, after = (Model(checkpoint.architecture, checkpoint.tensors, device) for checkpoint in (source, converted))
     walk, recorded = Walk("Checking layers", before, scratch), recorded_cooling(converted)
-    check = SelfCheck(walk, windows, after, cools=recorded is not None)
+    check = SelfCheck(walk, windows, after, may_cool=recorded is not None)
 
     def visit(layer: Layer) -> LayerCheck:
         cooling = (recorded and recorded.layers.get(layer.index)) or LayerCooling()
         return check.step(layer, after.layer(layer.index), cooling, Ballast.recorded(converted.config, layer.index))
 
     layers = walk.run(visit)
-    fidelity, scores = check.fidelity()
+    findings = check.finish(recorded.max_logit if recorded else None, layers)
     checked = Checked(
-        fidelity=fidelity,
+        fidelity=findings.fidelity,
         layers=[layer.report for layer in layers],
         max_kl=options.limit(MEASURES[source.architecture.task.readout].limit),
-        cooling=check.cooling(recorded.max_logit if recorded else None, layers),
+        cooling=findings.cooling,
     )
-    return checked, scores
+    return checked, findings.scores

@@ -1,4 +1,4 @@
-"""What `convert` and `patch` share: fit a layer, check it as it will be saved, keep its new tensors, move on."""
+"""One pass over the layers: fit a layer, check it as it will be saved, keep its new tensors, move on."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,20 +8,21 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from ..checkpoint.config import resolve
 from ..checkpoint.tensors import Edited, Translated
 from ..devices import fast_matmuls
 from ..errors import InputError
-from ..families.architecture import Architecture, fused_name
+from ..families.architecture import fused_name
 from ..families.family import RawConfig, TensorTransform
 from ..fit import FIT_VERSION
-from ..fit.layer import Fitted
-from ..options import FitOptions
-from ..results.record import MEASURES, Ballast, LayerCooling, Report, Source
+from ..fit.layer import HEADROOM_SHARES, Fitted
+from ..options import EXPLODED_CEILING, FitOptions
+from ..results.record import MEASURES, AddedBias, Ballast, LayerCooling, Report, Source
 from ..text.selection import Corpus
-from .cap_sweep import lowest_free_cap, sweep_caps
-from .capping import cool_heads, lower_gains
+from .capping import Ceiling, cool_heads, lower_gains
 from .converted_layers import ConvertedLayers
 from .fitting import LayerFit, token_weights
+from .look_ahead import estimate_error, is_time_to_look
 from .model import Layer, Model
 from .selfcheck import LayerCheck, SelfCheck
 from .walk import Walk
@@ -29,13 +30,34 @@ from .walk import Walk
 _OWN_ERROR_WEIGHT = 4  # cooling is asked for, while a new fit's own error is not
 
 
-class _Note(LayerCheck):
-    removed_offsets: bool
+class Exploded(Exception):
+    """A layer's ceiling would be too high to protect a run."""
+
+    def __init__(self, layer: int) -> None:
+        self.layer = layer
+
+
+class NeedsBias(Exception):
+    """The result would fail its check, and biases might save it."""
+
+    def __init__(self, error: float, is_estimate: bool) -> None:
+        self.reason = AddedBias(error_without=error, is_estimate=is_estimate)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What engine/choices.py has settled for this pass."""
+
+    fields: RawConfig  # the converted model's config
+    cap: float | None  # on every layer's ceiling
+    stops_if_exploded: bool  # raise `Exploded`, rather than cool just the exploded heads
+    stops_for_bias: bool  # raise `NeedsBias`, rather than fail the check
 
 
 @dataclass(frozen=True)
 class Converted:
     report: Report
+    fields: RawConfig  # its config. The notes on ballast and cooling lie there, where they outlive `save_pretrained`
     tensors: Edited  # all of the converted model's, read from the source and the scratch folder when asked for
     translated: Translated
     layers: ConvertedLayers
@@ -63,78 +85,114 @@ class Converted:
     def _fitted_in_fp32(self) -> Edited:
         return self.layers.over(self.translated, "unrounded")
 
-    def config_notes(self) -> RawConfig:
-        """For the config, where they outlive `save_pretrained`."""
-        notes: RawConfig = {"qk_norm_ballast": [layer.ballast.model_dump() for layer in self.report.layers]}
-        if cooling := self.report.cooling:
-            notes["qk_norm_cooling"] = cooling.model_dump(mode="json", include={"max_logit", "layers"})
-        return notes
-
 
 class Conversion:
     """It carries on from whatever `scratch` has on record."""
 
-    def __init__(self, source: Model, target: Architecture, corpus: Corpus, options: FitOptions, scratch: Path) -> None:
+    def __init__(self, source: Model, corpus: Corpus, options: FitOptions, settings: Settings, scratch: Path) -> None:
         if source.architecture.has_qk_norm:  # it keeps the norms that it has
             options = options.model_copy(update={"style": source.architecture.style, "init": "ballast"})
         self._source, self._corpus, self._options = source, corpus, options
+        self._settings, self._scratch = settings, scratch
+        self._limit = options.limit(MEASURES[source.architecture.task.readout].limit)
+        self._guards = options.max_logit is None and settings.cap is None  # against exploded logits
+        self._cap = EXPLODED_CEILING if self._guards else settings.cap
+
+        target = resolve(settings.fields)
         self._translated = Translated(source.tensors, source.architecture, target)
         self._target = Model(target, self._translated, source.device)
-        self._cap = self._choose_cap(scratch)
-        self._walk, self._layers = Walk("Converting layers", source, scratch), ConvertedLayers(scratch, target)
+        self._layers = ConvertedLayers(scratch, target)
+        self._walk = Walk("Converting layers", source, scratch)
         self._calibration = self._walk.add_activations("calibration", corpus.windows)
         special_ids = torch.tensor(corpus.special_ids, dtype=torch.long)
         self._weights = [token_weights(window, special_ids).to(source.device) for window in corpus.windows]
-        self._check = SelfCheck(self._walk, corpus.held_out, self._target, cools=self._cap is not None)
+        self._check = SelfCheck(self._walk, corpus.held_out, self._target, may_cool=self._cap is not None)
 
-    def run(self, origin: Source) -> Converted:
-        notes = self._walk.run(self._convert_layer, journal=TypeAdapter(list[_Note]))
+    def run(self, origin: Source, added_bias: AddedBias | None) -> Converted:
+        checks = self._walk.run(self._convert_layer, journal=TypeAdapter(list[LayerCheck]))
+        findings = self._check.finish(self._recorded_cap(checks), checks)
+        self._stop_for_bias(findings.fidelity.worst_error, is_estimate=False)
         report = Report(
-            fidelity=self._check.fidelity()[0],
-            layers=[note.report for note in notes],
-            max_kl=self._options.limit(MEASURES[self._source.architecture.task.readout].limit),
-            cooling=self._check.cooling(self._cap, notes),
+            fidelity=findings.fidelity,
+            layers=[check.report for check in checks],
+            max_kl=self._limit,
+            cooling=findings.cooling,
+            added_bias=added_bias,
             fit_version=FIT_VERSION,
             source=origin,
             options=self._options,
             calibration=self._corpus.used(),
-            warnings=_offset_warning([index for index, note in enumerate(notes) if note.removed_offsets]),
         )
-        return Converted(report, self._layers.over(self._translated), self._translated, self._layers)
+        fields = self._settings.fields | _config_notes(report)
+        return Converted(report, fields, self._layers.over(self._translated), self._translated, self._layers)
 
-    def _choose_cap(self, scratch: Path) -> float | None:
-        if self._options.max_logit != "auto":
-            return self._options.max_logit
-        return lowest_free_cap(sweep_caps(self._source, self._corpus.held_out, self._options, scratch))
-
-    def _convert_layer(self, layer: Layer) -> _Note:
+    def _convert_layer(self, layer: Layer) -> LayerCheck:
         fitted, cooling = self._fit(layer)
         saved = self._as_saved(layer, fitted)
         self._layers.add(layer.index, saved, fitted.maps)
         if self._source.tensors.unrounded:
             self._layers.add_unrounded(layer.index, self._in_target_form(layer, fitted))
-        q_channels, k_channels = (c[:1] if len(set(c)) == 1 else c for c in fitted.channels)
-        ballast = Ballast(q_channels=q_channels, k_channels=k_channels)
-        if not fitted.maps:  # the rows are as they were
-            ballast = Ballast.recorded(self._source.architecture.config, layer.index)
-        check = self._check.step(layer, self._converted(layer, saved), cooling, ballast)
-        if layer.index + 1 < self._source.architecture.depth and self._options.init != "ones":  # else no fit needs it
+        check = self._check.step(layer, self._converted(layer, saved), cooling, self._ballast(layer, fitted))
+
+        if self._settings.stops_for_bias and self._limit and is_time_to_look(layer, self._check, self._limit):
+            error = estimate_error(layer, self._check, self._options, self._cap, self._scratch)
+            self._stop_for_bias(error, is_estimate=True)
+
+        is_last = layer.index + 1 == self._source.architecture.depth
+        if not is_last and self._options.init != "ones":  # or no later fit needs the calibration text
             with fast_matmuls(self._source.device):
                 self._calibration.advance(layer.cooled(cooling))
-        return _Note(**dict(check), removed_offsets=fitted.removed_offsets)
+        return check
+
+    def _stop_for_bias(self, error: float, is_estimate: bool) -> None:
+        if self._settings.stops_for_bias and self._limit is not None and error > self._limit:
+            raise NeedsBias(error, is_estimate)
+
+    def _recorded_cap(self, checks: list[LayerCheck]) -> float | None:
+        if not self._guards:
+            return self._cap
+        if not any(check.cooling for check in checks):
+            return None
+        return max(EXPLODED_CEILING, *(check.report.ceiling for check in checks))  # see `_spare_healthy_heads`
+
+    def _ballast(self, layer: Layer, fitted: Fitted) -> Ballast:
+        if not fitted.maps:  # the rows are as they were
+            return Ballast.recorded(self._source.architecture.config, layer.index)
+        q_channels, k_channels = (channels[:1] if len(set(channels)) == 1 else channels for channels in fitted.channels)
+        return Ballast(q_channels=q_channels, k_channels=k_channels)
 
     def _fit(self, layer: Layer) -> tuple[Fitted, LayerCooling]:
         fit = LayerFit(layer, self._translated, self._calibration, self._options, self._weights)
-        ceiling = partial(self._ceiling, layer)
         if self._cap is None:
             return fit.fit(), LayerCooling()
         if self._source.architecture.has_qk_norm:
             return self._cool_again(layer, fit, self._cap)
-        if self._options.init != "ones":
-            return cool_heads(fit, ceiling, self._cap)
-        if (fresh := ceiling(fitted := fit.fit())) > self._cap:
-            raise InputError(f"Fresh norms have a ceiling of {fresh:.3g}.", "Raise --max-logit, or leave out --init.")
-        return fitted, LayerCooling()
+        if self._options.init == "ones":
+            fitted = fit.fit()
+            if not self._guards and (fresh := self._ceiling(layer, fitted)) > self._cap:
+                raise InputError(
+                    f"Fresh norms have a ceiling of {fresh:.3g}.", "Raise --max-logit, or leave out --init."
+                )
+            return fitted, LayerCooling()
+        if self._guards:
+            return self._spare_healthy_heads(layer, fit)
+        return cool_heads(fit, partial(self._ceiling, layer), self._cap)
+
+    def _spare_healthy_heads(self, layer: Layer, fit: LayerFit) -> tuple[Fitted, LayerCooling]:
+        """The faithful fit, unless the layer's logits have exploded."""
+        ceiling: Ceiling = partial(self._ceiling, layer)
+        if self._options.style == "full-width":
+            # One head may take the length of all, so even a healthy layer's ceiling is high. Go by each head's own.
+            is_exploded = fit.estimated_ceilings().max().item() * HEADROOM_SHARES[0] > EXPLODED_CEILING
+            faithful, ceiling = None, lambda fitted: 0
+        else:
+            faithful = fit.fit()
+            is_exploded = ceiling(faithful) > EXPLODED_CEILING
+        if not is_exploded:
+            return faithful or fit.fit(), LayerCooling()
+        if self._settings.stops_if_exploded:
+            raise Exploded(layer.index)
+        return cool_heads(fit, ceiling, EXPLODED_CEILING)
 
     def _cool_again(self, layer: Layer, fit: LayerFit, cap: float) -> tuple[Fitted, LayerCooling]:
         """Lower gains are exact, but shared ones flatten the calm heads too. So a new fit is tried beside them."""
@@ -184,10 +242,8 @@ class Conversion:
         return self._target.layer(layer.index, shared | {name.removeprefix(path): t for name, t in saved.items()})
 
 
-def _offset_warning(layers: list[int]) -> list[str]:
-    if not layers:
-        return []
-    return [
-        f"Large constant offsets were removed from the keys of layers {', '.join(map(str, layers))}. Their effect "
-        "grows with distance: for long contexts, check with `qkconvert verify --data FILE --seq-len N`."
-    ]
+def _config_notes(report: Report) -> RawConfig:
+    notes: RawConfig = {"qk_norm_ballast": [layer.ballast.model_dump() for layer in report.layers]}
+    if report.cooling:
+        notes["qk_norm_cooling"] = report.cooling.model_dump(mode="json", include={"max_logit", "layers"})
+    return notes

@@ -1,7 +1,7 @@
 """A model in pieces: its class's own forward, with weights only for the part that is running.
 
-The *frame* is that class with gaps where its decoder layers were. Run up to the gaps, it gives the first hidden states
-and all that each layer is called with. Run from the last gap on, it gives the readout. So no step is written twice.
+The model is built with stubs in place of its decoder layers. Run up to the stubs, it gives the first hidden states and
+all that each layer is called with. Run from the last stub on, it gives the logits. So no step is written twice.
 """
 
 import copy
@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
 
 class _Reached(Exception):
-    """The frame has called its last layer."""
+    """The model has called its last stub."""
 
 
 class Model:
@@ -64,14 +64,17 @@ class Model:
     def embed(self, batches: Sequence[Sequence[Window]]) -> Iterator[tuple[Tensor, list[Call]]]:
         """For each batch of windows of one length, the first layer's input and each layer's call.
 
-        A window with images is a batch by itself.
+        A window with images or positions of its own is a batch by itself.
         """
         self._hold_embedding(torch.cat([window.ids for batch in batches for window in batch]).unique())
         for batch in batches:
             ids = torch.stack([window.ids for window in batch]).to(self.device)
             images = {name: tensor.to(self.device) for name, tensor in batch[0].images.items()}
+            spread = {}
+            if batch[0].positions:  # without a mask, transformers takes a jump in position for a new document
+                spread = {"position_ids": ids.new_tensor([batch[0].positions]), "attention_mask": torch.ones_like(ids)}
             with self._tower.running() if images else nullcontext():
-                embedded = self._up_to_the_layers(input_ids=ids, **images)
+                embedded = self._up_to_the_layers(input_ids=ids, **images, **spread)
             yield embedded
         self._hold_embedding(torch.tensor([0]))
 
@@ -117,7 +120,7 @@ class Model:
         return fused
 
     def _stub_for(self, layer: nn.Module) -> nn.Module:
-        stub = copy.copy(layer)  # the frame may look at a layer's attributes
+        stub = copy.copy(layer)  # the model may look at a layer's attributes
         stub.forward = lambda *args, **kwargs: self._stub(*args, **kwargs)
         return stub
 

@@ -1,5 +1,6 @@
 """Compare what two models return, without ever holding logits for the whole vocabulary."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,11 @@ class Scores:
     source_loss: Tensor  # of the next token, so one shorter
     other_loss: Tensor
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether it is neither a recall probe nor the long-range window, which are reported by themselves."""
+        return not (self.window.answers or self.window.positions)
+
     def of_text(self) -> "Scores":
         """Only what follows the images. No model is trained to predict anything from within one."""
         start = self.window.text_start
@@ -32,7 +38,7 @@ class Scores:
 
 
 def score(source: Activations, other: Activations, other_dtype: torch.dtype = torch.float32) -> list[Scores]:
-    """Both streams have passed the last layer. `other_dtype` is what the second's logits are rounded to."""
+    """Both have passed the last layer. `other_dtype` is what the second's logits are rounded to."""
     readout = source.model.architecture.task.readout
     if readout == "tokens":
         scores = [s for group in _groups(source) for s in _score_tokens(source, other, group, other_dtype)]
@@ -43,19 +49,37 @@ def score(source: Activations, other: Activations, other_dtype: torch.dtype = to
         )
         errors = _score_shifts(source.windows, *outputs) if readout == "scores" else _cosine_gaps(*outputs)
         scores = [Scores(w, error, *[torch.empty(0)] * 3) for w, error in zip(source.windows, errors, strict=True)]
-    if not all(s.error.isfinite().all() for s in scores):
-        raise InputError("The model's final norm or head holds NaN or infinity.", "Use an earlier checkpoint.")
+    _check_finite([s.error for s in scores])
     return [s.of_text() for s in scores]
 
 
-def mean_loss(activations: Activations) -> float:
+def by_text(scores: Sequence[Scores]) -> dict[str, list[Scores]]:
+    """The plain text's scores, by its origin: "built-in", "data" or "pictures"."""
+    groups = defaultdict(list)
+    for one in scores:
+        if one.is_plain_text:
+            groups[one.window.origin].append(one)
+    return dict(sorted(groups.items()))
+
+
+def error_by_text(scores: Sequence[Scores]) -> dict[str, float]:
+    return {origin: mean([s.error for s in group]) for origin, group in by_text(scores).items()}
+
+
+def window_losses(activations: Activations) -> list[Tensor]:
     losses = []
     for group in _groups(activations):
         softmax = _RunningSoftmax(activations, group)
         for logits in softmax.blocks:
             softmax.add(logits)
         losses += softmax.losses()
-    return mean(losses)
+    _check_finite(losses)
+    return losses
+
+
+def _check_finite(parts: Sequence[Tensor]) -> None:
+    if not all(part.isfinite().all() for part in parts):
+        raise InputError("The model's final norm or head holds NaN or infinity.", "Use an earlier checkpoint.")
 
 
 def mean(parts: Sequence[Tensor]) -> float:
@@ -64,7 +88,7 @@ def mean(parts: Sequence[Tensor]) -> float:
 
 def _score_shifts(windows: Sequence[Window], source: list[Tensor], other: list[Tensor]) -> list[Tensor]:
     """How far the scores of each prefix move, over their standard deviation in the source."""
-    text = [scores for window, scores in zip(windows, source, strict=True) if not window.answers]
+    text = [scores for window, scores in zip(windows, source, strict=True) if not (window.answers or window.positions)]
     spread = torch.cat(text).var(0).mean().sqrt() + 1e-12
     return [(a - b).square().mean(-1).sqrt() / spread for a, b in zip(source, other, strict=True)]
 

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..families.architecture import Architecture
+from ..families.names import is_key_projection, is_qk_projection
 from ..results.base import Result
-from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport
+from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport, LongRange
 from ..text.windows import Window
 from .activations import Activations
 from .ceiling import logit_ceiling
 from .model import Layer, Model
-from .readout import Scores, mean, score
+from .readout import Scores, by_text, error_by_text, mean, score
 from .walk import Walk
 
-_SCALED_TOKENS = 64
-_SCALE = 8
+_SCALED_TOKENS, _SCALE = 64, 8
+_SPREAD_TOKENS, _SPREAD_RUNS = 256, 8
 
 
 class LayerCheck(Result):
@@ -25,20 +28,34 @@ class LayerCheck(Result):
     peak_before: float
 
 
-class SelfCheck:
-    """Call `step` on each layer of the walk, then the rest. With `cools`, the reference is the cooled source."""
+class Findings(NamedTuple):
+    fidelity: Fidelity
+    cooling: Cooling | None
+    scores: list[Scores]  # of the plain text
 
-    def __init__(self, walk: Walk, windows: Sequence[Window], converted: Model, cools: bool) -> None:
+
+class SelfCheck:
+    """Call `step` on each layer of the walk, then the rest. The reference is the source, with any cooling applied."""
+
+    def __init__(self, walk: Walk, windows: Sequence[Window], converted: Model, may_cool: bool) -> None:
+        windows = [*windows, spread_window(windows[0], walk.model.architecture)]
         self.reference = walk.add_activations("reference", windows)
         self.converted = walk.add_activations("converted", windows, converted)
-        self._uncooled = walk.add_activations("uncooled", windows) if cools else None
+        self._uncooled = walk.add_activations("uncooled", windows) if may_cool else None
         # The proof that the norms run: with them, larger q and k weights change nothing.
         short = [Window(windows[0].ids[:_SCALED_TOKENS], "scaled")]
-        self._unscaled, self._scaled = (walk.add_activations(name, short, converted) for name in ("unscaled", "scaled"))
+        self._unscaled = walk.add_activations("unscaled", short, converted)
+        self._scaled = walk.add_activations("scaled", short, converted)
 
     def step(self, source: Layer, converted: Layer, cooling: LayerCooling, ballast: Ballast) -> LayerCheck:
-        peak = _advance_to_peak(self.reference, source.cooled(cooling))
-        peak_before = _advance_to_peak(self._uncooled, source) if self._uncooled else peak
+        uncooled = self._uncooled
+        is_still_reference = uncooled is not None and not cooling and uncooled.equals(self.reference)
+        peak = peak_before = _advance_to_peak(self.reference, source.cooled(cooling))
+        if uncooled and is_still_reference:
+            uncooled.copy(self.reference.store, uncooled.store)
+        elif uncooled:
+            peak_before = _advance_to_peak(uncooled, source)
+
         self.converted.advance(converted)
         self._unscaled.advance(converted)
         self._scaled.advance(_with_larger_q_and_k(converted))
@@ -48,39 +65,72 @@ class SelfCheck:
     def ceiling(self, converted: Layer) -> float:
         return logit_ceiling(converted, self.converted.call(0, converted))
 
-    @torch.no_grad()
-    def fidelity(self) -> tuple[Fidelity, list[Scores]]:
-        """A narrow text can flatter a fit, so each is judged apart and the worst one speaks."""
-        scores = score(self.reference, self.converted)
-        text = [s for s in scores if not s.window.answers]
-        groups = {origin: [s for s in text if s.window.origin == origin] for origin in _origins(text)}
-        by_text = {origin: mean([s.error for s in group]) for origin, group in groups.items()}
-        worst, error = groups[max(by_text, key=by_text.__getitem__)], max(by_text.values())
-        readout = self.reference.model.architecture.task.readout
-        figures = {
-            **dict.fromkeys(("kl", "top1", "ppl_ratio", "recall_ppl_ratio")),
-            **(_token_figures(worst, scores) if readout == "tokens" else {}),
-            **{"tokens": {"kl": error}, "scores": {"score_shift": error}, "states": {"cosine": 1 - error}}[readout],
-            "tokens": sum(len(s.error) for s in worst),
-            "scale_kl": mean([s.error for s in score(self._unscaled, self._scaled)]),
-            "by_text": by_text,
-        }
-        return Fidelity.model_validate(figures), text
+    def drift(self) -> float:
+        """The squared distance between the two models' hidden states, over the reference's squared length."""
+        pairs = zip(self.reference.states(), self.converted.states(), strict=True)
+        return mean([(other - own).square().sum(-1).cpu() / own.square().sum(-1).cpu() for own, other in pairs])
 
     @torch.no_grad()
-    def cooling(self, max_logit: float | None, layers: Sequence[LayerCheck]) -> Cooling | None:
-        if self._uncooled is None or max_logit is None:
-            return None
-        scores = [s for s in score(self._uncooled, self.reference) if not s.window.answers]
-        has_loss = bool(len(scores[0].source_loss))
-        return Cooling(
-            max_logit=max_logit,
-            layers={index: layer.cooling for index, layer in enumerate(layers) if layer.cooling},
-            peak_before=max(layer.peak_before for layer in layers),
-            loss_before=mean([s.source_loss for s in scores]) if has_loss else None,
-            loss_after=mean([s.other_loss for s in scores]) if has_loss else None,
-            change=mean([s.error for s in scores]),
+    def finish(self, max_logit: float | None, layers: Sequence[LayerCheck]) -> Findings:
+        """A narrow text can flatter a fit, so each is judged apart and the worst one speaks."""
+        scores = score(self.reference, self.converted)
+        cooled = {index: layer.cooling for index, layer in enumerate(layers) if layer.cooling}
+        cooling_scores = score(self._uncooled, self.reference) if self._uncooled and cooled else None
+        fidelity = self._fidelity(scores, cooling_scores or scores)
+        text = [s for s in scores if s.is_plain_text]
+        if max_logit is None:
+            return Findings(fidelity, None, text)
+
+        peak_before = max(layer.peak_before for layer in layers)
+        costs = [
+            Cooling(max_logit=max_logit, layers=cooled, peak_before=peak_before, **_cost(group, bool(cooled)))
+            for group in by_text(cooling_scores or scores).values()
+        ]
+        return Findings(fidelity, max(costs, key=lambda cooling: cooling.cost), text)
+
+    def _fidelity(self, scores: list[Scores], from_uncooled: list[Scores]) -> Fidelity:
+        errors, texts = error_by_text(scores), by_text(scores)
+        worst = max(errors, key=errors.__getitem__)
+        spread = scores[-1]
+        fidelity = Fidelity(
+            tokens=sum(len(s.error) for s in texts[worst]),
+            kl=None,
+            top1=None,
+            ppl_ratio=None,
+            recall_ppl_ratio=None,
+            scale_kl=mean([s.error for s in score(self._unscaled, self._scaled)]),
+            by_text=errors,
+            long_range=LongRange(context=spread.window.positions[-1] + 1, error=mean([spread.error])),
         )
+        readout = self.reference.model.architecture.task.readout
+        if readout == "scores":
+            return fidelity.model_copy(update={"score_shift": errors[worst]})
+        if readout == "states":
+            return fidelity.model_copy(update={"cosine": 1 - errors[worst]})
+
+        own_text = "data" if "data" in texts else "built-in"
+        figures = {
+            "kl": errors[worst],
+            "top1": mean([s.same_top for s in texts[worst]]),
+            "ppl_ratio": _ratio([s.other_loss - s.source_loss for s in texts[worst]]),
+            "recall_ppl_ratio": _recall_ratio(scores),
+            "loss_before": mean([s.source_loss for s in by_text(from_uncooled)[own_text]]),
+            "loss_after": mean([s.other_loss for s in texts[own_text]]),
+        }
+        return fidelity.model_copy(update=figures)
+
+
+def spread_window(window: Window, architecture: Architecture) -> Window:
+    """A short text in a few runs, with gaps between their positions so that it spans the model's whole context.
+
+    Within a run the tokens stay neighbours, or the source itself would break down.
+    """
+    ids = window.ids[:_SPREAD_TOKENS]
+    spare = max(0, architecture.longest_distance - len(ids))
+    last_run = (len(ids) - 1) * _SPREAD_RUNS // len(ids)
+    runs = [index * _SPREAD_RUNS // len(ids) for index in range(len(ids))]
+    positions = tuple(index + spare * run // max(1, last_run) for index, run in enumerate(runs))
+    return Window(ids, window.kind, positions=positions)
 
 
 def _advance_to_peak(activations: Activations, layer: Layer) -> float:
@@ -90,27 +140,33 @@ def _advance_to_peak(activations: Activations, layer: Layer) -> float:
 
 
 def _with_larger_q_and_k(layer: Layer) -> Layer:
-    state, heads = layer.module.state_dict(), layer.model.architecture.head_counts
-    for name in [name for name in state if ".q_proj." in name or ".k_proj." in name]:
+    state = layer.module.state_dict()
+    query_heads, key_heads = layer.model.architecture.head_counts
+    for name in filter(is_qk_projection, list(state)):
         state[name] = state[name].clone()
-        by_head = state[name].unflatten(0, (heads[".k_proj." in name], -1))
+        by_head = state[name].unflatten(0, (key_heads if is_key_projection(name) else query_heads, -1))
         by_head[:, : layer.attention.head_dim] *= _SCALE  # any further rows of a head are an output gate's
     return layer.model.layer(layer.index, state)
 
 
-def _origins(scores: list[Scores]) -> list[str]:
-    return sorted({s.window.origin for s in scores})
+def _cost(scores: list[Scores], is_cooled: bool) -> dict[str, Any]:
+    """`scores` compare the source with itself cooled or, if nothing was cooled, with any other model."""
+    has_loss = bool(len(scores[0].source_loss))
+    before = mean([s.source_loss for s in scores]) if has_loss else None
+    if not is_cooled:
+        return {"loss_before": before, "loss_after": before, "change": 0.0}
+    after = mean([s.other_loss for s in scores]) if has_loss else None
+    return {"loss_before": before, "loss_after": after, "change": mean([s.error for s in scores])}
 
 
-def _token_figures(text: list[Scores], everything: list[Scores]) -> dict[str, float | None]:
-    probes = [s for s in everything if s.window.answers]
-    answers = [(s.other_loss - s.source_loss)[[i - 1 for i in s.window.answers]] for s in probes]
-    return {
-        "top1": mean([s.same_top for s in text]),
-        "ppl_ratio": _ratio(mean([s.other_loss - s.source_loss for s in text])),
-        "recall_ppl_ratio": _ratio(mean(answers)) if answers else None,
-    }
+def _recall_ratio(scores: list[Scores]) -> float | None:
+    gaps = []
+    for probe in scores:
+        if probe.window.answers:
+            predicting = [position - 1 for position in probe.window.answers]
+            gaps.append((probe.other_loss - probe.source_loss)[predicting])
+    return _ratio(gaps) if gaps else None
 
 
-def _ratio(loss_gap: float) -> float:
-    return math.exp(min(loss_gap, 700))  # JSON has no infinity
+def _ratio(loss_gaps: list[Tensor]) -> float:
+    return math.exp(min(mean(loss_gaps), 700))  # JSON has no infinity

@@ -167,6 +167,13 @@ class Architecture:
         slides = fields.get("use_sliding_window") or SLIDING in (fields.get("layer_types") or ())
         return (fields.get("sliding_window") or 0) if slides else 0
 
+    @property
+    def longest_distance(self) -> int:
+        """How many tokens the farthest-seeing layer attends to."""
+        context = self.text.max_position_embeddings
+        all_slide = self.sliding_window and set(getattr(self.text, "layer_types", None) or ()) <= {SLIDING}
+        return min(self.sliding_window, context) if all_slide else context
+
     # Tensor names.
 
     def name_of(self, key: str) -> str:

@@ -77,7 +77,6 @@ class Healer:
             warnings.append("Healing didn't lower the held-out KL, so the weights are unchanged.")
             adapter, kept_step, after = self._neutral(adapter), 0, before
             self._write_model({})
-        warnings += after.doubts()
         for warning in warnings:
             warn(warning)
 
@@ -92,13 +91,14 @@ class Healer:
             kl_before=before.fidelity.error,
         )
         earlier = self.student.record()
-        still_true = [w for w in earlier.warnings if w not in earlier.doubts()] if earlier else []
+        still_true = earlier.lasting_warnings() if earlier else []
         report = Report(
             **dict(after),
             fit_version=earlier.fit_version if earlier else None,
             source=self.teacher.describe(),
             options=earlier.options if earlier else None,
             calibration=earlier.calibration if earlier else None,
+            added_bias=earlier.added_bias if earlier else None,
             healing=[*(earlier.healing if earlier else []), healing],
             warnings=list(dict.fromkeys(still_true + warnings)),
         )

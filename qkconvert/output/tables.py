@@ -1,9 +1,10 @@
 """Results as rows of plain text, for the terminal and the model card."""
 
 from ..families.runtimes import verdict
-from ..results.inspection import CapCost, Inspection
+from ..results.inspection import Inspection
 from ..results.plan import Plan
-from ..results.record import Checked, Cooling, LayerCooling, Report, short
+from ..results.record import AddedBias, Checked, Cooling, LayerCooling, Report, short
+from ..results.verification import Verification
 
 Rows = list[tuple[str, str]]
 _LAYERS_NAMED = 8  # the record has them all
@@ -33,61 +34,118 @@ def plan_rows(plan: Plan) -> Rows:
 
 def fidelity_rows(result: Checked) -> Rows:
     fidelity = result.fidelity
+    rows = _cooling_rows(result.cooling) if result.cooling else []
+    if isinstance(result, Report) and result.added_bias:
+        rows.append(_bias_row(result.added_bias, fidelity.measure.unit))
+    rows += _error_rows(result)
     ratio = f"{result.ceiling_ratio:.1f} × the source's peak (median layer)"
-    unit = "KL" if fidelity.kl is not None else "a change of"
     return [
-        *(_cooling_rows(result.cooling) if result.cooling else []),
-        *_error_rows(result),
+        *rows,
         ("Logit ceiling", f"{ratio}, at most {short(result.ceiling)}"),
-        ("Norms run", f"{unit} {fidelity.scale_kl:.1e} when q and k weights grow eightfold"),
+        (
+            "Scale invariance",
+            f"{fidelity.measure.unit} {fidelity.scale_kl:.1e} with q and k weights × 8; should be near 0",
+        ),
     ]
 
 
-def cap_rows(inspection: Inspection) -> Rows:
-    def row(cost: CapCost) -> tuple[str, str]:
-        if cost.cap is None:
-            return "No cap", f"loss {cost.loss:.3f}"
-        mark = "  (recommended)" * (cost.cap == inspection.recommended_cap)
-        return f"--max-logit {cost.cap:g}", f"loss {cost.loss:.3f}, {_count(cost.heads, 'head')} cooled{mark}"
+def verdict_line(result: Checked) -> str:
+    """For a result that didn't fail."""
+    error = f"{result.fidelity.measure.title} is {result.fidelity.error:.4f}"
+    if result.max_kl is None:
+        return f"Not judged: {error}, and this --init has no limit unless you give --max-kl."
+    return f"Passed: {error}, within the limit of {result.max_kl:g}."
 
-    return [row(cost) for cost in inspection.caps]
+
+def verification_rows(result: Verification) -> Rows:
+    rows = [
+        *fidelity_rows(result),
+        ("Source's own bf16 noise", f"{result.bf16_noise_kl:.4f}"),
+        ("KL by kind", ", ".join(f"{kind} {kl:.4f}" for kind, kl in result.kl_by_kind.items())),
+        ("KL by position", ", ".join(f"{span}: {kl:.4f}" for span, kl in result.kl_by_position.items())),
+    ]
+    for rank, token in enumerate(result.worst_tokens):
+        rows.append(("" if rank else "Worst tokens", f"{token.kl:.3f} after {token.context!r}"))
+    return [
+        *rows,
+        ("Tokenizer", f"differs in {result.tokenizer_difference}" if result.tokenizer_difference else "the same"),
+        ("Other tensors", f"{len(result.changed_tensors)} changed" if result.changed_tensors else "unchanged"),
+    ]
+
+
+def inspection_rows(inspection: Inspection) -> Rows:
+    rows = [("Verdict", inspection.verdict)]
+    if inspection.history:
+        peaks = [f"{short(max(map(max, m.peak_logit)))} at {m.step or m.model}" for m in inspection.history]
+        rows.append(("Peak logit", ", ".join(peaks)))
+    return rows + cap_rows(inspection)
+
+
+def cap_rows(inspection: Inspection) -> Rows:
+    rows = []
+    for cost in inspection.caps:
+        if cost.cap is None:
+            rows.append(("No cap", f"loss {cost.loss:.3f}"))
+            continue
+        mark = "  (recommended)" if cost.cap == inspection.recommended_cap else ""
+        rows.append((f"--max-logit {cost.cap:g}", f"loss {cost.loss:.3f}, {_count(cost.heads, 'head')} cooled{mark}"))
+    return rows
 
 
 def _error_rows(result: Checked) -> Rows:
-    fidelity, source = result.fidelity, "cooled source" if result.cooling and result.cooling.layers else "source"
+    fidelity = result.fidelity
+    source = "cooled source" if result.cooling and result.cooling.layers else "source"
     on = f"on {fidelity.tokens:,} held-out tokens"
-    by_text = ", ".join(f"{text} {error:.4f}" for text, error in fidelity.by_text.items())
-    texts = [("By text; the worst counts", by_text)] * (len(fidelity.by_text) > 1)
     if fidelity.score_shift is not None:
-        return [("Scores move by", f"{fidelity.score_shift:.3f} of their spread in the {source}, {on}"), *texts]
-    if fidelity.cosine is not None:
-        return [(f"Cosine to the {source}", f"{fidelity.cosine:.5f}, {on}"), *texts]
-    rows = [(f"KL to the {source}", f"{fidelity.kl:.4f} nats per token, {on}"), *texts]
+        rows = [("Scores move by", f"{fidelity.score_shift:.3f} of their spread in the {source}, {on}")]
+    elif fidelity.cosine is not None:
+        rows = [(f"Cosine to the {source}", f"{fidelity.cosine:.5f}, {on}")]
+    else:
+        rows = [(f"KL to the {source}", f"{fidelity.kl:.4f} nats per token, {on}")]
+
+    if len(fidelity.by_text) > 1:
+        by_text = ", ".join(f"{text} {error:.4f}" for text, error in fidelity.by_text.items())
+        rows.append(("By text; the worst counts", by_text))
+    if far := fidelity.long_range:
+        rows.append(("At long range", f"{far.error:.4f}, with positions spread over {far.context:,}"))
+    if fidelity.kl is None:
+        return rows
+
     if isinstance(result, Report) and result.healing:
         rows.append(("KL before healing", f"{result.healing[-1].kl_before:.4f}"))
     rows += [("Same top token", f"{fidelity.top1:.1%}"), ("Perplexity ratio", f"{fidelity.ppl_ratio:.4g}")]
     if fidelity.recall_ppl_ratio is not None:
         rows.append(("Recall perplexity ratio", f"{fidelity.recall_ppl_ratio:.4g}"))
+    if fidelity.loss_before is not None:
+        text = "your data" if "data" in fidelity.by_text else "the built-in text"
+        rows.append(("Loss", f"{fidelity.loss_before:.3f} before, {fidelity.loss_after:.3f} after, on {text}"))
     return rows
+
+
+def _bias_row(bias: AddedBias, unit: str) -> tuple[str, str]:
+    error = f"{'about ' if bias.is_estimate else ''}{bias.error_without:.2g}"
+    cost = "mlx-lm can't load the result, and the biases will train; --no-bias forbids them"
+    return "Biases added", f"to q, k and v, to avoid {unit} {error}. {cost}"
 
 
 def _cooling_rows(cooling: Cooling) -> Rows:
     if not cooling.layers:
         return [("Cooled", f"nothing: every layer is under {cooling.max_logit:g} as it is")]
     where = [f"layer {index} {_cooled_parts(layer)}" for index, layer in cooling.layers.items()]
-    more = [f"and {_count(len(where) - _LAYERS_NAMED, 'more layer')}"] * (len(where) > _LAYERS_NAMED)
-    peak = f"from a peak logit of {short(cooling.peak_before)} to under {cooling.max_logit:g}"
+    if len(where) > _LAYERS_NAMED:
+        where[_LAYERS_NAMED:] = [f"and {_count(len(where) - _LAYERS_NAMED, 'more layer')}"]
+    peak = f"from a peak logit of {short(cooling.peak_before)} to under {short(cooling.max_logit)}"
     cost = f"a change of {cooling.change:.3g}"
     if cooling.loss_before is not None:
         cost = f"held-out loss {cooling.loss_before:.3f} before, {cooling.loss_after:.3f} after"
-    return [("Cooled", "; ".join(where[:_LAYERS_NAMED] + more)), ("Cooling", f"{peak}; {cost}")]
+    return [("Cooled", "; ".join(where)), ("Cooling", f"{peak}; {cost}")]
 
 
 def _cooled_parts(layer: LayerCooling) -> str:
     if layer.channels:
         return f"gains of {_count(len(layer.channels), 'channel')}"
-    return f"head{'s' * (len(layer.heads) > 1)} {', '.join(map(str, layer.heads))}"
+    return f"{'head' if len(layer.heads) == 1 else 'heads'} {', '.join(map(str, layer.heads))}"
 
 
 def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
+    return f"{number} {thing}" if number == 1 else f"{number} {thing}s"

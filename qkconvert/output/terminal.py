@@ -1,6 +1,7 @@
 """Print a result to stdout."""
 
 import json
+import sys
 from pathlib import Path
 
 from rich.console import Console
@@ -8,22 +9,33 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..files import read_json
-from ..progress import printable
+from ..progress import printable, say
 from ..results.inspection import Inspection
 from ..results.plan import Plan
-from ..results.record import RECORD_FILE, Report, short
+from ..results.record import RECORD_FILE, Checked, Report
 from ..results.verification import Verification
 from .resumption import resume_instructions, resume_rows
-from .tables import Rows, cap_rows, fidelity_rows, plan_rows
+from .tables import Rows, fidelity_rows, inspection_rows, plan_rows, verdict_line, verification_rows
 
 
 def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: Path | None = None) -> None:
+    """The last line says whether the check passed."""
     if as_json:  # a report is printed as it was saved, with its list of files
         saved = read_json(out / RECORD_FILE) if out and isinstance(result, Report) else None
         if saved and isinstance(result, Report) and result.resume:  # its lines need the real path
             saved["resume"] = result.resume.model_dump(mode="json")
-        print(json.dumps(saved or result.model_dump(mode="json"), indent=2))
+        print(json.dumps(saved or result.model_dump(mode="json"), indent=2), flush=True)
+    else:
+        _print_table(result)
+    if not isinstance(result, Checked):
         return
+    for failure in result.failures():
+        say(f"Failed: {failure}", style="red")
+    if result.passed is not False and not as_json:
+        print(f"\n{verdict_line(result)}")
+
+
+def _print_table(result: Plan | Report | Verification | Inspection) -> None:
     table = Table(
         Column(style="bold", no_wrap=True), Column(overflow="fold"), show_header=False, box=None, pad_edge=False
     )
@@ -37,23 +49,14 @@ def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: 
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
     if isinstance(result, Report) and result.resume:  # outside the table, which would fold them
         print(*map(printable, resume_instructions(result.resume)), sep="\n")
+    sys.stdout.flush()  # or a log would have what follows on stderr first
 
 
 def _rows(result: Plan | Report | Verification | Inspection) -> Rows:
     if isinstance(result, Plan):
         return plan_rows(result)
     if isinstance(result, Inspection):
-        peaks = (f"{short(max(map(max, m.peak_logit)))} at {m.step or m.model}" for m in result.history)
-        history = [("Peak logit", ", ".join(peaks))] if result.history else []
-        return [("Verdict", result.verdict), *history, *cap_rows(result)]
+        return inspection_rows(result)
     if isinstance(result, Report):
         return fidelity_rows(result) + resume_rows(result.resume)
-    return [
-        *fidelity_rows(result),
-        ("Source's own bf16 noise", f"{result.bf16_noise_kl:.4f}"),
-        ("KL by kind", ", ".join(f"{kind} {kl:.4f}" for kind, kl in result.kl_by_kind.items())),
-        ("KL by position", ", ".join(f"{span}: {kl:.4f}" for span, kl in result.kl_by_position.items())),
-        *(("Worst tokens" * (i == 0), f"{t.kl:.3f} after {t.context!r}") for i, t in enumerate(result.worst_tokens)),
-        ("Tokenizer", f"differs in {result.tokenizer_difference}" if result.tokenizer_difference else "the same"),
-        ("Other tensors", f"{len(result.changed_tensors)} changed" if result.changed_tensors else "unchanged"),
-    ]
+    return verification_rows(result)

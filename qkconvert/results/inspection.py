@@ -36,7 +36,8 @@ class CapCost(Result):
 
     cap: float | None  # None for the model as it is
     heads: int
-    loss: float
+    loss: float  # on --data, if there is any
+    built_in_loss: float | None = None  # and then this is on the built-in text
 
 
 class Moment(Result):
@@ -55,7 +56,7 @@ class Inspection(Result):
     tokens: int
     layers: list[LayerInspection]
     caps: list[CapCost] = []  # empty for a model that can't be converted or cooled
-    recommended_cap: float | None = None  # what `--max-logit auto` would take
+    recommended_cap: float | None = None  # what `--max-logit auto` would take; None if no layer is near trouble
     history: list[Moment] = []
 
     @computed_field  # type: ignore[prop-decorator]

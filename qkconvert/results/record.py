@@ -17,22 +17,21 @@ from .resumption import Resumption
 
 RECORD_FILE = "qkconvert.json"
 FORMAT_VERSION = 1
-_MAX_SCALE_SHARE = 0.02  # of the error that draws a warning
-HIGH_CEILING = 200  # healthy small models stay under 150, and runs that diverge pass 1,000
+_MAX_SCALE_SHARE = 0.02  # of the limit: how far the outputs may move when q and k weights are scaled
 
 
 class Measure(NamedTuple):
     """How far a converted model is from its source. Each is a mean over the held-out tokens, and 0 is the same."""
 
     title: str
-    doubt: float  # it warns above this
-    limit: float  # and fails above this, unless --max-kl says otherwise
+    unit: str  # what goes before a figure
+    limit: float  # the check fails above this, unless --max-kl says otherwise
 
 
 MEASURES = {
-    "tokens": Measure("KL to the source", 0.05, DEFAULT_MAX_KL),
-    "scores": Measure("The change in the scores, over their spread,", 0.15, 0.3),
-    "states": Measure("One less the embeddings' cosine to the source's", 0.01, 0.05),
+    "tokens": Measure("KL to the source", "a KL of", DEFAULT_MAX_KL),
+    "scores": Measure("The change in the scores, over their spread,", "a change of", 0.15),
+    "states": Measure("One less the embeddings' cosine to the source's", "a change of", 0.01),
 }
 
 
@@ -73,6 +72,13 @@ class LayerReport(Result):
     source_peak: float  # the source's largest on the held-out text
 
 
+class LongRange(Result):
+    """The error on one window whose positions are spread over the model's whole context."""
+
+    context: int
+    error: float
+
+
 class Fidelity(Result):
     """Against the source, with the weights as saved, on the held-out text that gives the worst result."""
 
@@ -85,6 +91,9 @@ class Fidelity(Result):
     score_shift: float | None = None  # of a classifier or a reward model
     cosine: float | None = None  # of an embedder
     by_text: dict[str, float] = {}  # the error on each held-out text: "built-in", "data" and "pictures"
+    long_range: LongRange | None = None
+    loss_before: float | None = None  # the source's, uncooled: on --data if there is any, else on the built-in text
+    loss_after: float | None = None  # the converted model's, on the same text
 
     @property
     def measure(self) -> Measure:
@@ -93,6 +102,10 @@ class Fidelity(Result):
     @property
     def error(self) -> float:
         return 1 - self.cosine if self.cosine is not None else self.kl or self.score_shift or 0.0
+
+    @property
+    def worst_error(self) -> float:
+        return max(self.error, self.long_range.error if self.long_range else 0)
 
 
 class LayerCooling(Result):
@@ -106,7 +119,7 @@ class LayerCooling(Result):
 
 
 class Cooling(Result):
-    """What --max-logit did to the source. The rest of the self-check takes the cooled source as its reference."""
+    """What cooling did to the source, on the text where it cost most. KL is then measured from the cooled source."""
 
     max_logit: float
     layers: dict[int, LayerCooling]
@@ -114,6 +127,19 @@ class Cooling(Result):
     loss_before: float | None  # None for a model that predicts no tokens
     loss_after: float | None
     change: float  # of the cooled source from the source, in the self-check's measure
+
+    @property
+    def cost(self) -> float:
+        if self.loss_before is None or self.loss_after is None:
+            return self.change
+        return self.loss_after - self.loss_before
+
+
+class AddedBias(Result):
+    """Why attention was given biases that nobody asked for."""
+
+    error_without: float
+    is_estimate: bool  # from the first layers
 
 
 class TextUsed(Result):
@@ -154,30 +180,41 @@ class Checked(Result):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def passed(self) -> bool:
-        return not self.failures()
+    def passed(self) -> bool | None:
+        """None if nothing failed, but there was no limit to hold the model to."""
+        if self.failures():
+            return False
+        return None if self.max_kl is None else True
 
     @property
     def ceiling(self) -> float:
         return max(layer.ceiling for layer in self.layers)
 
     def failures(self) -> list[str]:
-        if self.max_kl is not None and self.fidelity.error > self.max_kl:
-            return [f"{self._error_in_words()}, above the limit of {self.max_kl:g} (--max-kl)."]
-        return []
+        if self.max_kl is None:
+            return []
+        fidelity, measure = self.fidelity, self.fidelity.measure
+        above = f"above the limit of {self.max_kl:g} (--max-kl)"
+        remedy = "" if self.kl is None else " `qkconvert heal` lowers it."
+        failures = []
+        if fidelity.error > self.max_kl:
+            failures.append(f"{measure.title} is {fidelity.error:.3g}, {above}.{remedy}")
+        elif (far := fidelity.long_range) and far.error > self.max_kl:
+            failures.append(f"{measure.title} is {far.error:.3g} at distances of up to {far.context:,}, {above}.")
 
-    def doubts(self) -> list[str]:
-        """What the figures say that falls short of a failure."""
-        doubts = []
-        if self.fidelity.error > self.fidelity.measure.doubt and self.passed:
-            remedy = " `qkconvert heal` lowers it." * (self.kl is not None)
-            doubts.append(f"{self._error_in_words()}, so its outputs have changed.{remedy}")
-        if self.fidelity.scale_kl > _MAX_SCALE_SHARE * self.fidelity.measure.doubt:
-            doubts.append("Scaling q and k changes the outputs: they are so short that the norm's epsilon matters.")
-        return doubts
-
-    def _error_in_words(self) -> str:
-        return f"{self.fidelity.measure.title} is {self.fidelity.error:.3g}"
+        # A strict --max-kl is meant for the fit alone.
+        limit = max(self.max_kl, measure.limit)
+        if self.cooling and self.cooling.cost > limit:
+            failures.append(
+                f"Cooling to {self.cooling.max_logit:g} costs {self.cooling.cost:.3g} on held-out text, above the "
+                f"limit of {limit:g}. Give a higher --max-logit, or --max-logit none for a faithful copy."
+            )
+        if fidelity.scale_kl > _MAX_SCALE_SHARE * limit:
+            failures.append(
+                f"The norms don't hold: scaling q and k weights moves the outputs by {fidelity.scale_kl:.2g}. "
+                "q and k may be so short that the norm's epsilon outweighs them."
+            )
+        return failures
 
 
 class Report(Checked):
@@ -187,9 +224,14 @@ class Report(Checked):
     source: Source
     options: FitOptions | None  # None after healing a model that had no record
     calibration: TextUsed | None
+    added_bias: AddedBias | None = None
     healing: list[Healing] = []
     resume: Resumption | None = None
     warnings: list[str] = []
+
+    def lasting_warnings(self) -> list[str]:
+        """Those that still hold after healing. A record of release 0.3 may also warn of its own KL."""
+        return [warning for warning in self.warnings if not warning.startswith(self.fidelity.measure.title)]
 
 
 def write_record(folder: Path, report: Report) -> None:

@@ -32,6 +32,7 @@ class Window:
     answers: tuple[int, ...] = ()  # in a recall probe, the positions of the tokens to be recalled
     images: Mapping[str, Tensor] = field(default_factory=dict)  # the model's arguments for them, such as pixel_values
     text_start: int = 0  # the first position after the images
+    positions: tuple[int, ...] = ()  # of each token, if they don't simply count from 0
 
     @property
     def origin(self) -> str:

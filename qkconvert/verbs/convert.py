@@ -4,26 +4,29 @@ import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ..checkpoint.config import resolve, without_target
+from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.identity import fingerprint
 from ..devices import choose_device, plain_torch
-from ..engine.conversion import Conversion
+from ..engine.choices import convert_model
 from ..engine.model import Model
 from ..errors import InputError
+from ..families.architecture import Architecture
 from ..families.family import RawConfig
-from ..families.runtimes import where_it_runs
+from ..families.runtimes import runtime_problems, where_it_runs
 from ..families.translation import converted_fields
+from ..files import read_json
 from ..healing.healer import Healer
 from ..healing.launch import accelerator_on
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
 from ..images.selection import selector_for
-from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, Style
+from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxLogit, Style
 from ..output.destination import check_out
 from ..output.job import Job
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
@@ -36,7 +39,6 @@ from ..results.plan import Plan
 from ..results.record import Report, write_record
 from ..resume.run import SavedRun
 from ..text.selection import Corpus
-from .advice import rescue_command, with_warnings
 
 
 def convert(
@@ -46,8 +48,8 @@ def convert(
     style: Style = "qwen3",
     init: Init = "ballast",
     headroom: float = DEFAULT_HEADROOM,
-    bias: bool = False,
-    max_logit: float | Literal["auto"] | None = None,
+    bias: bool | None = None,
+    max_logit: MaxLogit = None,
     data: Name | None = None,
     data_dtype: DataDtype | None = None,
     tokens: int | None = None,
@@ -65,8 +67,8 @@ def convert(
 ) -> Report | Plan:
     """Add QK-norm to `source` (a folder, a hub id or an alias) and write the result to the folder `out`.
 
-    The arguments are the command's flags. Returns the self-check, whose `passed` is false if KL is above `max_kl`;
-    the output is kept either way. A dry run returns the plan and writes nothing. Bad input raises `InputError`.
+    The arguments are the command's flags. Returns the self-check. The output is kept even if its `passed` is false.
+    A dry run returns the plan and writes nothing. Bad input raises `InputError`.
     """
     text = {"data": data, "data_dtype": data_dtype, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
     options = FitOptions.checked(style=style, init=init, headroom=headroom, bias=bias, max_logit=max_logit, **text)
@@ -78,15 +80,14 @@ def convert(
     opening["trust_remote_code"] = trust_remote_code
 
     with plain_torch(device):
-        checkpoint = open_checkpoint(source, "source" if max_logit is None else "either", **opening)
+        checkpoint = open_checkpoint(source, "either" if options.asks_for_cap else "source", **opening)
         checkpoint = checkpoint.for_dry_run() if dry_run else checkpoint
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
         healing_plan = (
             HealingPlan.plan(checkpoint, healing, recipe, options.data, None, data_dtype) if healing else None
         )
-        rescue = rescue_command(str(source), str(out), options.model_dump(exclude_defaults=True) | opening)
-        work = _Work(checkpoint, options, corpus, device, healing_plan, rescue, str(out))
+        work = _Work(checkpoint, options, corpus, device, healing_plan, str(out))
 
         plan = work.plan(path)
         for warning in plan.warnings:
@@ -98,13 +99,13 @@ def convert(
         work = replace(work, source=checkpoint.fetched())
         fetch_auxiliary_files(checkpoint)
         with staged(path, work.job(healing_plan), overwrite) as stage:
-            report = (
-                work.write_healed(stage, healing_plan, plan.warnings)
-                if healing_plan
-                else work.write(stage, plan.warnings)
-            )
-            work.run.write_weights(stage.files)
-        say(f"Wrote {out}. {where_it_runs(plan.runtime_problems)}")
+            if healing_plan:
+                report = work.write_healed(stage, healing_plan, plan.warnings)
+            else:
+                report, run = work.write(stage, plan.warnings)
+                run.write_weights(stage.files)
+        problems = runtime_problems(read_json(path / "config.json"), export_features_of(work.source))
+        say(f"Wrote {out}. {where_it_runs(problems)}")
         return report
 
 
@@ -115,21 +116,27 @@ class _Work:
     corpus: Corpus
     device: torch.device
     healing_plan: HealingPlan | None
-    rescue: str
     out: str  # as it was given
 
     @cached_property
-    def run(self) -> SavedRun:
-        return SavedRun(self.source, resolve(self.fields()), self.out)
-
     def fields(self) -> RawConfig:
+        """The output's config, unless the conversion turns out to need biases."""
         source, options = self.source, self.options
         with without_target(source.name):
-            return converted_fields(source.architecture, source.raw_config, options.style, options.bias)
+            return converted_fields(source.architecture, source.raw_config, options.style, bool(options.bias))
+
+    @cached_property
+    def run(self) -> SavedRun:
+        return SavedRun(self.source, resolve(self.fields), self.out)
+
+    def run_into(self, target: Architecture) -> SavedRun:
+        """The saved run, for the class that the conversion settled on."""
+        is_as_planned = target.has_qk_bias == resolve(self.fields).has_qk_bias
+        return self.run if is_as_planned else SavedRun(self.source, target, self.out)
 
     def plan(self, out: Path) -> Plan:
         source, corpus = self.source, self.corpus
-        fields, warnings = self.fields(), source_warnings(source) + self.run.warnings + corpus.warnings
+        fields, warnings = self.fields, source_warnings(source) + self.run.warnings + corpus.warnings
         memory, scratch = layer_memory(source, corpus, self.device), conversion_scratch(source, corpus)
         memory, scratch = max(memory, self.run.memory_bytes), scratch + self.run.disk_bytes
         if self.healing_plan:
@@ -150,21 +157,24 @@ class _Work:
             | (healing_plan.resolved if healing_plan else {}),
         )
 
-    def write(self, stage: Stage, warnings: list[str]) -> Report:
-        source, fields = self.source, self.fields()
-        target = resolve(fields)
-        copy_tokenizer(
-            source.tokenizer_location, source.tokenizer, stage.files, target.config, source.trust_remote_code
+    def write(self, stage: Stage, warnings: list[str]) -> tuple[Report, SavedRun]:
+        source, config = self.source, resolve(self.fields).config
+        copy_tokenizer(source.tokenizer_location, source.tokenizer, stage.files, config, source.trust_remote_code)
+        converted = convert_model(
+            Model(source.architecture, source.tensors, self.device),
+            source.raw_config,
+            source.describe(),
+            self.corpus,
+            self.options,
+            stage.state,
+            is_training=self.run.exists,
         )
-        model = Model(source.architecture, source.tensors, self.device)
-        converted = Conversion(model, target, self.corpus, self.options, stage.state).run(source.describe())
-        report = with_warnings(converted.report, warnings, self.rescue).model_copy(
-            update={"resume": self.run.summary()}
-        )
+        run = self.run_into(resolve(converted.fields))
+        report = converted.report.model_copy(update={"warnings": warnings, "resume": run.summary()})
         write_weights(stage.files, source, converted.tensors)
-        self.run.write_state(stage.files, converted)
-        write_the_rest(stage.files, source, fields | converted.config_notes(), report)
-        return report
+        run.write_state(stage.files, converted)
+        write_the_rest(stage.files, source, converted.fields, report)
+        return report, run
 
     def write_healed(self, stage: Stage, healing_plan: HealingPlan, warnings: list[str]) -> Report:
         unhealed = stage.state / "unhealed"
@@ -176,7 +186,9 @@ class _Work:
         with accelerator_on(self.device, (), unhealed) as accelerator:
             history = healer.train(accelerator)
         report = healer.write(history, self.options, self.device, base=None)
-        report = report.model_copy(update={"resume": self.run.summary()})
-        self.run.copy_state(unhealed, stage.files)
+        run = self.run_into(student.architecture)
+        report = report.model_copy(update={"resume": run.summary()})
+        run.copy_state(unhealed, stage.files)
         write_record(stage.files, report)
+        run.write_weights(stage.files)
         return report

@@ -22,7 +22,7 @@ from ..output.destination import check_out
 from ..output.job import Job
 from ..output.preflight import make_plan
 from ..output.staging import Stage, staged
-from ..progress import warn
+from ..progress import say, warn
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report
 from .pairs import open_recorded_source, open_source_of
@@ -77,7 +77,10 @@ def heal(
                 healer = Healer(student, source, healing_plan, stage)
                 with tracking(accelerator, healing_plan.recipe):
                     history = healer.train(accelerator)
-                return healer.write(history, options, accelerator.device, base=student.name) if is_main else None
+                report = healer.write(history, options, accelerator.device, base=student.name) if is_main else None
+    if report:
+        say(f"Wrote {out}")
+    return report
 
 
 def _plan(student: Checkpoint, healing_plan: HealingPlan, out: Path, accelerator: Accelerator) -> Plan:

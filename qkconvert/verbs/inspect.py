@@ -19,6 +19,7 @@ from ..images.selection import selector_for
 from ..options import DataDtype, FitOptions
 from ..output.destination import check_page
 from ..output.page import MARKER, render_page
+from ..progress import say
 from ..results.inspection import Inspection, LayerInspection, Moment
 from ..text.windows import count_tokens
 
@@ -54,16 +55,18 @@ def inspect(
             measured = [measure_layers(_model(checkpoint, device), windows, scratch) for checkpoint in run]
             can_cool = architecture.family.target or architecture.is_target
             caps = sweep_caps(_model(latest, device), selector.for_caps(), options, scratch) if can_cool else []
+    is_near_trouble = any(layer.finding == "spread" for layer in measured[-1])
     inspection = Inspection(
         model=latest.name,
         tokens=count_tokens(windows),
         layers=measured[-1],
         caps=caps,
-        recommended_cap=lowest_free_cap(caps) if caps else None,
+        recommended_cap=lowest_free_cap(caps) if caps and is_near_trouble else None,
         history=list(map(_moment, run, measured)) if len(run) > 1 else [],
     )
     if page:
         _write(page, inspection)
+        say(f"Wrote {out}")
     return inspection
 
 

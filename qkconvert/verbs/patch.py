@@ -2,29 +2,28 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..checkpoint.config import resolve, without_target
+from ..checkpoint.config import resolve
 from ..checkpoint.folder import Name, check_vocabulary
 from ..checkpoint.identity import describe
 from ..checkpoint.tensors import LiveTensors
 from ..devices import choose_device, plain_torch
-from ..engine.conversion import Conversion, Converted
+from ..engine.choices import convert_model
+from ..engine.conversion import Converted
 from ..engine.model import Model
 from ..errors import InputError
 from ..families.architecture import Architecture
-from ..families.translation import converted_fields
 from ..files import scratch_folder
 from ..images.selection import select
-from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, Style
+from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxLogit, Style
 from ..progress import warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer
 from ..text.selection import Corpus
-from .advice import with_warnings
 from .live import check_patchable, origins, split_processor, turn_into
 
 
@@ -35,8 +34,8 @@ def patch(
     style: Style = "qwen3",
     init: Init = "ballast",
     headroom: float = DEFAULT_HEADROOM,
-    bias: bool = False,
-    max_logit: float | Literal["auto"] | None = None,
+    bias: bool | None = None,
+    max_logit: MaxLogit = None,
     optimizer: torch.optim.Optimizer | None = None,
     data: Name | None = None,
     data_dtype: DataDtype | None = None,
@@ -53,7 +52,7 @@ def patch(
     """
     text = {"data": data, "data_dtype": data_dtype, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
     options = FitOptions.checked(style=style, init=init, headroom=headroom, bias=bias, max_logit=max_logit, **text)
-    architecture = check_patchable(model, may_have_norms=max_logit is not None)
+    architecture = check_patchable(model, may_have_norms=options.asks_for_cap)
     processor, tokenizer = split_processor(tokenizer)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise InputError(f"patch needs a tokenizer, not {type(tokenizer).__name__}.", "Load it with AutoTokenizer.")
@@ -65,9 +64,9 @@ def patch(
         corpus = select(tokenizer, architecture, options, lambda: origins(model, tokenizer), processor).for_fit()
         for warning in corpus.warnings:
             warn(warning)
-        fitted = fit(model, architecture, corpus, options, device, scratch)
+        fitted = fit(model, architecture, corpus, options, device, scratch, is_training=optimizer is not None)
         report = judge(fitted, corpus)
-        if report.passed:
+        if not report.failures():
             install(model, fitted, live_optimizer)
     return report
 
@@ -88,20 +87,20 @@ def fit(
     options: FitOptions,
     device: torch.device,
     scratch: Path,
+    is_training: bool = True,
 ) -> LiveFit:
     """Convert the model's weights into `scratch`. The model is only read."""
-    with without_target("The model"):
-        fields = converted_fields(architecture, architecture.config.to_diff_dict(), options.style, options.bias)
     source = Model(architecture, LiveTensors(model), device)
     origin = describe(model.name_or_path, None, architecture, source.tensors)
-    converted = Conversion(source, resolve(fields), corpus, options, scratch).run(origin)
-    return LiveFit(architecture, resolve(fields | converted.config_notes()), converted)
+    raw_config = architecture.config.to_diff_dict()
+    converted = convert_model(source, raw_config, origin, corpus, options, scratch, is_training=is_training)
+    return LiveFit(architecture, resolve(converted.fields), converted)
 
 
 def judge(fitted: LiveFit, corpus: Corpus) -> Report:
     """Return the fit's report, and say why if it failed."""
-    report = with_warnings(fitted.converted.report, corpus.warnings, 'patch(model, tokenizer, max_logit="auto")')
-    if not report.passed:
+    report = fitted.converted.report.model_copy(update={"warnings": corpus.warnings})
+    if report.failures():
         warn(f"The model is left unchanged, because the conversion failed its check. {' '.join(report.failures())}")
     return report
 

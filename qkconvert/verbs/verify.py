@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
-from ..engine.comparison import changed_settings, changed_tensors, compare
+from ..engine.comparison import changed_settings, changed_tensors, changed_token_ids, compare
 from ..engine.model import Layer, Model
 from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
@@ -50,7 +50,7 @@ def verify(
     with plain_torch(device), scratch_folder() as scratch:
         model = open_checkpoint(converted, "converted", trust_remote_code=trust_remote_code)
         original = open_source_of(model, model.record(), source, **opening)
-        settings = changed_settings(original, model)
+        settings = changed_settings(original, model) + changed_token_ids(original, model)
         windows = selector_for(original, options).for_evaluation()
         original, model = original.fetched(), model.fetched()
 
