@@ -1,6 +1,7 @@
 """Every family and every kind of model, against transformers' plain forward."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -12,9 +13,12 @@ from qkconvert.checkpoint.folder import open_checkpoint
 from qkconvert.engine import attention, stores
 from qkconvert.engine.model import Model
 from qkconvert.engine.walk import Walk
+from qkconvert.families import targets
+from qkconvert.families.table import SOURCES
 from qkconvert.text.windows import Window
 
 TASKS = {"ForSequenceClassification": "score_shift", "ForTokenClassification": "score_shift", "": "cosine"}
+OWN_CLASS = ("granite", "qwen2_moe")
 ONLY_MEASURED = {
     "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 2.0},
     "gemma3_text": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
@@ -68,7 +72,7 @@ def test_any_decoder_is_walked_and_inspected(tmp_path, in_pieces, family):
 @pytest.mark.parametrize("family", tiny.RELATIVES)
 def test_without_its_norms_a_relative_is_its_source(source_of, converted_of, family):
     converted = tiny.load(converted_of(family, init="ones"))
-    assert type(converted).__module__.startswith("transformers.")
+    assert type(converted).__module__.startswith("qkconvert." if family in OWN_CLASS else "transformers.")
     close(tiny.logits(tiny.without_norms(converted)), tiny.logits(tiny.load(source_of(family))))
 
 
@@ -87,7 +91,8 @@ def test_a_tied_granite_with_biases(tmp_path, out):
 
 
 def test_the_self_check_sees_a_translation_that_is_wrong(source_of, out, monkeypatch):
-    monkeypatch.setattr("qkconvert.families.architecture.Architecture.derive", lambda self, name: {})
+    forgetful = replace(SOURCES["granite"], target=lambda config: targets.ours(config, "attention_multiplier"))
+    monkeypatch.setitem(SOURCES, "granite", forgetful)
     assert not tiny.convert(source_of("granite"), out).passed
 
 
@@ -149,7 +154,6 @@ def test_an_embedder_keeps_its_pipeline_and_a_reward_model_its_value_head(tmp_pa
         ({"architectures": ["LlamaForQuestionAnswering"]}, "its class, LlamaForQuestionAnswering,"),
         ({"architectures": ["LlamaBidirectionalModel"]}, "its class, LlamaBidirectionalModel,"),
         ({"architectures": ["LlamaForSequenceClassification"], "mlp_bias": True}, "hy_v3, has no AutoModelForSeq"),
-        ({"model_type": "qwen2_moe", "use_sliding_window": True}, "a shared expert and a sliding window"),
     ],
 )
 def test_what_has_no_exact_target_is_refused_with_the_reason(source, out, refused, changes, reason):

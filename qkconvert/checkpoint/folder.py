@@ -154,6 +154,9 @@ class Checkpoint:
     def with_weights_in(self, folder: Path) -> "Checkpoint":
         return replace(self, location=locate(folder), settled=None)
 
+    def as_source_of(self, converted: "Checkpoint") -> "Checkpoint":
+        return replace(self, architecture=self.architecture.as_source_of(converted.architecture))
+
     def fetched(self) -> "Checkpoint":
         """The checkpoint with its weights downloaded, and its head known to be tied or not.
 

@@ -15,30 +15,36 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .family import Family, NoTargetError, TensorTransform, head_size
+from .folded import FOLDED
 from .names import QK_PROJECTIONS
 from .table import SOURCES, TARGETS
 from .targets import SLIDING
 from .tasks import task_of
 
 _TRAINERS_WRAPPERS = re.compile(
-    r"^((module|_orig_mod|_fsdp_wrapped_module|base_model\.model|pretrained_model)\.)+"
-    r"|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+    r"""
+    ^((module|_orig_mod|_fsdp_wrapped_module|base_model\.model|pretrained_model)\.)+  # around the model
+    | (_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.  # around a layer
+    """,  # "module.model.layers.0._checkpoint_wrapped_module.mlp.up_proj.weight"
+    re.VERBOSE,
 )
+_AROUND_DECODER = re.compile(r"^(model\.)?(language_model\.)?(model\.)?")  # "language_model.model.norm.weight"
+_MIXTRAL_EXPERT = re.compile(r"(?<=\.experts\.)(?P<expert>\d+)\.(?P<matrix>w[123])\.")  # "mlp.experts.3.w1.weight"
+_STORED_EXPERT = re.compile(r"(?<=\.experts\.)\d+\.(?P<matrix>\w+)\.weight$")  # "mlp.experts.3.up_proj.weight"
 _NORM = re.compile(r"(q|k|query|key)_(layer)?norm")
+_TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")
 _MIXTRAL_EXPERTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class Architecture:
     """A config and its class. Tensors go by the names that the class gives them in memory, with experts apart."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, family: Family | None = None) -> None:
         self.config = config
         self.text = config.get_text_config()  # the language model's; for a text model, the same object
         self.task = task_of(config)
-        kind = type(
-            self.text
-        ).model_type  # some vision-language models store their own type in the language model's config
-        self.family = SOURCES.get(kind) or TARGETS.get(kind) or Family(kind)
+        model_type = type(self.text).model_type  # the instance's may be that of the vision-language model around it
+        self.family = family or SOURCES.get(model_type) or TARGETS.get(model_type) or Family(model_type)
         if type(config) not in self.task.classes():
             raise NoTargetError(f"transformers has no {self.task.auto_class} for {config.model_type}")
         self.class_name: str = self.task.classes()[type(config)].__name__
@@ -60,7 +66,15 @@ class Architecture:
         """The same model, with a head apart from its embedding."""
         config = copy.deepcopy(self.config)
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        return Architecture(config)
+        return Architecture(config, self.family)
+
+    def as_source_of(self, converted: "Architecture") -> "Architecture":
+        """This source, translating as it did when `converted` was made of it, perhaps by an earlier release."""
+        config = copy.deepcopy(self.config)
+        for key in self.training_noise:  # earlier releases dropped it, and no comparison runs it
+            setattr(config.get_text_config(), key, 0.0)
+        keeps_its_class = isinstance(converted.text, type(self.text))
+        return Architecture(config, None if keeps_its_class else FOLDED.get(type(self.text).model_type))
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -118,7 +132,7 @@ class Architecture:
 
     @staticmethod
     def norms_of(attention: nn.Module) -> list[Any]:
-        """Of q and of k, if there are any."""
+        """The norms of q and of k, if there are any."""
         norms = {name[0]: module for name, module in attention.named_children() if _NORM.fullmatch(name)}
         return [norms[side] for side in "qk" if side in norms]
 
@@ -157,12 +171,17 @@ class Architecture:
         return heads, getattr(self.text, "num_key_value_heads", None) or heads
 
     @property
+    def training_noise(self) -> list[str]:
+        """The keys that turn on a dropout or a jitter which no class with QK-norm has."""
+        return [key for key in _TRAINING_NOISE if getattr(self.text, key, 0)]
+
+    @property
     def style(self) -> str:
         return getattr(self.text, "qk_norm_style", "qwen3")
 
     @property
     def sliding_window(self) -> int:
-        """Its length if any layer has one, or else 0."""
+        """The window's length if any layer has one, or else 0."""
         fields = self.family.target(self.text) if self.family.target else self.text.to_dict()
         slides = fields.get("use_sliding_window") or SLIDING in (fields.get("layer_types") or ())
         return (fields.get("sliding_window") or 0) if slides else 0
@@ -180,13 +199,13 @@ class Architecture:
         """The name of a stored tensor."""
         name = _TRAINERS_WRAPPERS.sub("", key)
         name = rename_source_key(name, self._renamings, [])[0]
-        name = re.sub(r"(?<=\.experts\.)(\d+)\.(w[123])\.", lambda m: f"{m[1]}.{_MIXTRAL_EXPERTS[m[2]]}.", name)
-        if not self.is_vision_language:  # the decoder may have been saved from inside another class, or from none
-            inner = re.sub(r"^(model\.)?(language_model\.)?(model\.)?", "", name)
-            if inner.partition(".")[0] in dict(self.skeleton.get_decoder().named_children()):
-                return self.decoder_path + inner
-            return inner if inner == self.head else name
-        return name
+        name = _MIXTRAL_EXPERT.sub(lambda found: f"{found['expert']}.{_MIXTRAL_EXPERTS[found['matrix']]}.", name)
+        if self.is_vision_language:
+            return name
+        inner = _AROUND_DECODER.sub("", name)  # the decoder may have been saved from inside another class, or none
+        if inner.partition(".")[0] in dict(self.skeleton.get_decoder().named_children()):
+            return self.decoder_path + inner
+        return inner if inner == self.head else name
 
     @cached_property
     def _renamings(self) -> list[WeightRenaming]:
@@ -226,4 +245,4 @@ def expert_parts(name: str, experts: int) -> list[list[str]]:
 
 def fused_name(name: str) -> str:
     """The parameter that a stored tensor is loaded into."""
-    return re.sub(r"(?<=\.experts\.)\d+\.(\w+)\.weight$", lambda m: m[1] if "down" in m[1] else "gate_up_proj", name)
+    return _STORED_EXPERT.sub(lambda found: "down_proj" if found["matrix"] == "down_proj" else "gate_up_proj", name)

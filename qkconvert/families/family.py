@@ -46,6 +46,7 @@ class Family:
     has_rope: Callable[[PreTrainedConfig, int], bool] = lambda config, layer: True
     # The most that a query is lengthened after its norm, beyond what RoPE does.
     query_stretch: Callable[[PreTrainedConfig], float] = lambda config: 1.0
+    logit_divisor: Callable[[PreTrainedConfig], float] = lambda config: 1.0  # applied to the head's output
     gain_offset: float = 0  # a norm stores its gain less this
     allows_partial_rope: bool = False
 

@@ -41,8 +41,6 @@ def refuse_unconvertible(raw: RawConfig, name: str) -> None:
     if raw["model_type"] not in VISION_LANGUAGE_MODELS and any(key in raw for key in _PARTS):
         cause = f"{name} is a multimodal model ({raw['model_type']}) whose other inputs the fit can't make."
         raise InputError(cause, SUPPORTED)
-    if raw["model_type"] in VISION_LANGUAGE_MODELS and kind == "granite":
-        raise InputError(f"{name} can't be converted: its Granite scales images, which Qwen3 can't.", SUPPORTED)
     if kind not in SOURCES:
         raise InputError(f"{name} has the unsupported model_type '{kind}'.", SUPPORTED)
     if any(isinstance(part, dict) and part.get("is_causal") is False for part in (raw, raw.get("text_config"))):

@@ -9,17 +9,13 @@ from .family import Family, NoTargetError, RawConfig, TensorTransform, head_size
 from .targets import SLIDING
 
 
-def _llama(config: PreTrainedConfig) -> RawConfig:
-    return targets.hy_v3(config) if config.mlp_bias else targets.qwen3(config, config.attention_bias)
-
-
 def _mistral(config: PreTrainedConfig) -> RawConfig:
     slides = config.sliding_window is not None
     return targets.qwen3(config, layer_types=[SLIDING] * config.num_hidden_layers if slides else ())
 
 
 def _ministral3_stretch(config: PreTrainedConfig) -> float:
-    """Its queries grow with each stretch of the context that it was first trained on."""
+    """The most that a query is lengthened. It grows at each multiple of the original context."""
     rope = config.rope_parameters
     stretches = (config.max_position_embeddings - 1) // rope["original_max_position_embeddings"]
     return max(1, abs(1 + rope["llama_4_scaling_beta"] * math.log1p(stretches)))
@@ -35,16 +31,17 @@ def _ministral3(config: PreTrainedConfig) -> RawConfig:
 
 def _qwen_vl(config: PreTrainedConfig) -> RawConfig:
     """Qwen3-VL interleaves the three axes of its RoPE, where these give each a block of channels."""
-    return targets.ours(config, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
+    return targets.ours(config, *targets.WINDOW_KEYS)
 
 
-def _qwen2_moe_tensors(config: PreTrainedConfig, name: str) -> dict[str, TensorTransform]:
-    """Qwen3-Next gates attention's output. Rows of zeros hold that gate at a half, which o_proj makes up for."""
-    if ".q_proj." in name:
-        return {name: TensorTransform(name, gate_rows=head_size(config))}
-    if name.endswith("o_proj.weight"):
-        return {name: TensorTransform(name, scale=2)}
-    return {name: TensorTransform(name, shift=-1)} if name.endswith("norm.weight") else {}
+def _qwen2_moe(config: PreTrainedConfig) -> RawConfig:
+    """Qwen3-Next has a shared expert too, but would need a doubled o_proj, and a gate that training moves."""
+    return targets.ours(config, "qkv_bias", *targets.SHARED_EXPERT_KEYS, *targets.WINDOW_KEYS)
+
+
+def _granite(config: PreTrainedConfig) -> RawConfig:
+    multipliers = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+    return targets.ours(config, "attention_bias", "mlp_bias", *multipliers)
 
 
 def _phi3(config: PreTrainedConfig) -> RawConfig:
@@ -72,28 +69,15 @@ def _phi3_tensors(config: PreTrainedConfig, name: str) -> dict[str, TensorTransf
     return {name.replace(fused, part): TensorTransform(name, rows) for part, rows in parts.get(fused, {}).items()}
 
 
-def _granite_tensors(config: PreTrainedConfig, name: str) -> dict[str, TensorTransform]:
-    """Each multiplier is folded into the weights. A tied head grows with the embedding, and the last norm undoes it."""
-    logits = config.logits_scaling * (config.embedding_multiplier if config.tie_word_embeddings else 1)
-    scale = {
-        "embed_tokens": config.embedding_multiplier,
-        "q_proj": config.attention_multiplier * head_size(config) ** 0.5,
-        "o_proj": config.residual_multiplier,
-        "down_proj": config.residual_multiplier,
-        "norm": 1 / logits if config.architectures[0].endswith("ForCausalLM") else 1,
-    }.get(name.split(".")[-2], 1)
-    return {name: TensorTransform(name, scale=scale)} if scale != 1 else {}
-
-
 SOURCES = {
-    "llama": Family("Llama", _llama),
+    "llama": Family("Llama", targets.like_llama),
     "qwen2": Family("Qwen2", lambda config: targets.qwen3(config, bias=True, layer_types=config.layer_types)),
-    "qwen2_moe": Family("Qwen2-MoE", targets.qwen3_next, _qwen2_moe_tensors),
+    "qwen2_moe": Family("Qwen2-MoE", _qwen2_moe),
     "mistral": Family("Mistral", _mistral),
     "ministral": Family("Ministral", lambda config: targets.qwen3(config, layer_types=config.layer_types)),
     "ministral3": Family("Ministral 3", _ministral3),
     "mixtral": Family("Mixtral", targets.qwen3_moe),
-    "granite": Family("Granite", _llama, _granite_tensors),
+    "granite": Family("Granite", _granite),
     "phi3": Family("Phi-3", _phi3, _phi3_tensors),
     "smollm3": Family("SmolLM3", targets.exaone_moe, has_rope=lambda config, i: bool(config.no_rope_layers[i])),
     "qwen2_vl_text": Family("Qwen2-VL", _qwen_vl),
@@ -109,6 +93,8 @@ TARGETS = {
     "qknorm": Family("Qwen3 with another style of norm"),
     "qknorm_moe": Family("Qwen3-MoE with another style of norm"),
     "qknorm_ministral3": Family("Ministral 3 with QK-norm", query_stretch=_ministral3_stretch),
+    "qknorm_granite": Family("Granite with QK-norm", logit_divisor=lambda config: config.logits_scaling),
+    "qknorm_qwen2_moe": Family("Qwen2-MoE with QK-norm"),
     "qknorm_qwen2_vl_text": Family("Qwen2-VL with QK-norm"),
     "qknorm_qwen2_5_vl_text": Family("Qwen2.5-VL with QK-norm"),
 }

@@ -15,17 +15,21 @@ _SAME_IN_ALL = (
     *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
 )
 _ROUTING = ("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")
+SHARED_EXPERT_KEYS = (
+    *_ROUTING,
+    *("num_experts", "moe_intermediate_size", "shared_expert_intermediate_size", "norm_topk_prob"),
+    *("decoder_sparse_step", "mlp_only_layers"),
+)
+WINDOW_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 
 
 def decoder(config: PreTrainedConfig, model_type: str, *same: str) -> RawConfig:
-    """What every target needs, and the keys in `same`."""
+    """The keys that every target needs, and those in `same`."""
     rope = {key: value for key, value in config.rope_parameters.items() if key != "type"}  # rope_type's old name
     return {
         "model_type": model_type,
         **{key: getattr(config, key) for key in (*_SAME_IN_ALL, *same)},
-        "tie_word_embeddings": getattr(
-            config, "tie_word_embeddings", False
-        ),  # a vision-language model may keep this outside
+        "tie_word_embeddings": getattr(config, "tie_word_embeddings", False),  # a VLM may keep it outside
         "head_dim": head_size(config),
         "attention_dropout": config.attention_dropout or 0.0,
         "rope_parameters": copy.deepcopy(rope),
@@ -51,30 +55,24 @@ def qwen3_moe(config: PreTrainedConfig) -> RawConfig:
     }
 
 
-def qwen3_next(config: PreTrainedConfig) -> RawConfig:
-    """The one class with QK-norm and a gated shared expert. None of its linear attention is used."""
-    if SLIDING in config.layer_types:
-        raise NoTargetError("it has a shared expert and a sliding window, and no stock class with QK-norm has both")
-    experts = ("num_experts", "moe_intermediate_size", "shared_expert_intermediate_size", "norm_topk_prob")
-    fields = decoder(config, "qwen3_next", *_ROUTING, *experts, "decoder_sparse_step", "mlp_only_layers")
-    fields["rope_parameters"]["partial_rotary_factor"] = 1.0
-    return fields | {"attention_bias": config.qkv_bias, "layer_types": [FULL] * config.num_hidden_layers}
+def like_llama(config: PreTrainedConfig) -> RawConfig:
+    return hy_v3(config) if config.mlp_bias else qwen3(config, config.attention_bias)
 
 
 def hy_v3(config: PreTrainedConfig) -> RawConfig:
-    """For biases in the MLP. None of its experts are used."""
+    """The target for biases in the MLP. None of its experts are used."""
     fields = decoder(config, "hy_v3", "attention_bias", "mlp_bias")
     return fields | {"mlp_layer_types": ["dense"] * config.num_hidden_layers}
 
 
 def glm4_moe(config: PreTrainedConfig) -> RawConfig:
-    """For RoPE on a part of each head. None of its experts are used."""
+    """The target for RoPE on a part of each head. None of its experts are used."""
     dense = {"first_k_dense_replace": config.num_hidden_layers, "num_nextn_predict_layers": 0}
     return decoder(config, "glm4_moe") | dense | {"attention_bias": False, "use_qk_norm": True}
 
 
 def exaone_moe(config: PreTrainedConfig) -> RawConfig:
-    """For layers without RoPE. It gives RoPE to its sliding layers alone, so their window is the whole context."""
+    """The target for layers without RoPE. Only its sliding layers get RoPE, so their window is the whole context."""
     if config.attention_bias or config.mlp_bias or SLIDING in config.layer_types:
         raise NoTargetError("no stock class with QK-norm has layers without RoPE beside biases or a sliding window")
     depth = config.num_hidden_layers

@@ -31,6 +31,11 @@ def allows_partial_rope(fields: RawConfig) -> bool:
     return TARGETS[fields["model_type"]].allows_partial_rope
 
 
+def bias_key(fields: RawConfig) -> str | None:
+    """The key of a translated config that gives q, k and v biases, if its class has one."""
+    return next((key for key in ("attention_bias", "qkv_bias") if key in fields), None)
+
+
 def needs_our_class(source: Architecture) -> bool:
     """Whether no stock class with QK-norm is exact for this source."""
     return not source.is_target and translate(source)["model_type"].startswith(OURS)
@@ -45,7 +50,7 @@ def foreign_keys(source: Architecture, raw: RawConfig) -> RawConfig:
 
 
 def converted_fields(source: Architecture, raw: RawConfig, style: str, bias: bool = False) -> RawConfig:
-    """`raw` is the source's config as it is stored. `bias` asks for biases on q, k and v, if it has none."""
+    """The converted model's config, from the source's as stored. `bias` adds biases to q, k and v if they lack any."""
     bias &= not source.has_qk_bias
     if source.is_target:
         if bias:
@@ -66,15 +71,20 @@ def _untranslated(source: Architecture, raw: RawConfig) -> RawConfig:
 
 def _text_fields(source: Architecture, raw: RawConfig, style: str, bias: bool) -> RawConfig:
     fields = translate(source) | _untranslated(source, raw)
+    model_type = fields["model_type"]
+    if noise := " or ".join(source.training_noise):
+        cause = f"no class with QK-norm has {noise}, so training would continue without it"
+        raise NoTargetError(f"{cause}. To accept that, give --config a copy of config.json in which it is 0")
     if bias:
-        if "attention_bias" not in fields:
-            raise NoTargetError(f"its one exact target, {fields['model_type']}, has no biases. Leave out --bias")
-        fields["attention_bias"] = True
+        key = bias_key(fields)
+        if key is None:
+            raise NoTargetError(f"its one exact target, {model_type}, has no biases. Leave out --bias")
+        fields[key] = True
     if style == "qwen3":
-        return (
-            fields if fields["model_type"].startswith(OURS) else _window_stated_once(_rope_for_transformers_4(fields))
-        )
-    if source.is_vision_language or fields["model_type"] not in ("qwen3", "qwen3_moe"):
+        return fields if model_type.startswith(OURS) else _window_stated_once(_rope_for_transformers_4(fields))
+    if model_type == "qknorm_granite":
+        return fields | {"qk_norm_style": style}
+    if source.is_vision_language or model_type not in ("qwen3", "qwen3_moe"):
         raise NoTargetError(f"the style {style} is built on Qwen3, which can't express it. Leave out --style")
     return _window_stated_once(fields | modeling.config_fields(style, has_experts="num_experts" in fields))
 
@@ -103,7 +113,10 @@ def _with_classes(fields: RawConfig, task: Task) -> RawConfig:
 
 
 def _rope_for_transformers_4(fields: RawConfig) -> RawConfig:
-    """Version 5 reads these keys too, unless `rope_parameters` is there. Under a custom type they crash tokenizers."""
+    """The config with RoPE in transformers 4's keys.
+
+    Version 5 reads those too, unless `rope_parameters` is there. Under a custom type they crash tokenizers.
+    """
     fields = dict(fields)
     scaling = dict(fields.pop("rope_parameters"))
     fields |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}

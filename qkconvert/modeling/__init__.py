@@ -5,8 +5,9 @@ from types import ModuleType
 from typing import Any
 
 import transformers
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from . import modeling_qknorm, modeling_qknorm_added
+from . import modeling_qknorm, modeling_qknorm_added, modeling_qknorm_granite
 
 __all__: list[str] = []
 
@@ -29,9 +30,12 @@ def config_fields(style: str, has_experts: bool) -> dict[str, Any]:
 
 
 def source_files(fields: dict[str, Any]) -> list[Path]:
-    """The files of ours that a config names, which are saved beside it."""
+    """The files of ours that a config needs beside it."""
     named = str(fields.get("auto_map", ""))
-    return [path for path in sorted(Path(__file__).parent.glob("modeling_*.py")) if f"'{path.stem}." in named]
+    for path in Path(__file__).parent.glob("modeling_*.py"):
+        if f"'{path.stem}." in named:
+            return [path, *map(Path, get_relative_import_files(path))]
+    return []
 
 
 def _register(module: ModuleType, *prefixes: str) -> None:
@@ -46,4 +50,6 @@ def _register(module: ModuleType, *prefixes: str) -> None:
 
 
 _register(modeling_qknorm, "QKNorm", "QKNormMoe")
-_register(modeling_qknorm_added, "QKNormMinistral3", "QKNormMistral3", "QKNormQwen2VL", "QKNormQwen2_5_VL")
+_register(modeling_qknorm_added, "QKNormMinistral3", "QKNormMistral3", "QKNormQwen2Moe")
+_register(modeling_qknorm_added, "QKNormQwen2VL", "QKNormQwen2_5_VL")
+_register(modeling_qknorm_granite, "QKNormGranite")

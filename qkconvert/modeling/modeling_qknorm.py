@@ -89,34 +89,35 @@ class FullWidthNorm(StyledNorm):
 NORMS = {"per-head": PerHeadNorm, "cosine": CosineNorm, "full-width": FullWidthNorm}
 
 
-def _whole_attention(plan: dict[str, str]) -> dict[str, str]:
+def whole_attention(plan: dict[str, str]) -> dict[str, str]:
     """Tensor parallelism splits only the MLP: a norm given some of its heads would need its gains split to match."""
     return {pattern: style for pattern, style in plan.items() if ".self_attn." not in pattern}
 
 
 class QKNormConfig(transformers.Qwen3Config):
     model_type = "qknorm"
-    base_model_tp_plan = _whole_attention(transformers.Qwen3Config.base_model_tp_plan)
+    base_model_tp_plan = whole_attention(transformers.Qwen3Config.base_model_tp_plan)
     qk_norm_style: str = "per-head"
 
 
 class QKNormMoeConfig(transformers.Qwen3MoeConfig):
     model_type = "qknorm_moe"
-    base_model_tp_plan = _whole_attention(transformers.Qwen3MoeConfig.base_model_tp_plan)
+    base_model_tp_plan = whole_attention(transformers.Qwen3MoeConfig.base_model_tp_plan)
     qk_norm_style: str = "per-head"
 
 
 class WithStyledNorms:
-    """Swaps the norms into a stock model, once it is built and before its weights are initialised."""
+    """Swaps the norms into a stock model, once it is built and before its weights are initialized."""
 
     config: Any
     base_model: Any
 
     def post_init(self) -> None:
-        config, norm = self.config, NORMS[self.config.qk_norm_style]
+        config = self.config
         for layer in self.base_model.layers:
             attention = layer.self_attn
-            if not isinstance(attention.q_norm, StyledNorm):
+            if config.qk_norm_style != "qwen3" and not isinstance(attention.q_norm, StyledNorm):
+                norm = NORMS[config.qk_norm_style]
                 attention.q_norm = norm(config.num_attention_heads, attention.head_dim, config.rms_norm_eps, True)
                 attention.k_norm = norm(config.num_key_value_heads, attention.head_dim, config.rms_norm_eps, False)
                 attention.q_norm.reset_parameters()

@@ -1,4 +1,4 @@
-"""Ministral 3, Qwen2-VL and Qwen2.5-VL with Qwen3's QK-norm added. No stock class has both that and their attention.
+"""Ministral 3, Qwen2-MoE, Qwen2-VL and Qwen2.5-VL with Qwen3's QK-norm added. No stock class with it is like them.
 
 This file is saved beside the weights, so it needs torch and transformers alone.
 """
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.models.ministral3.modeling_ministral3 import Ministral3Attention
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLAttention
+from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeAttention
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VLAttention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
@@ -50,6 +51,10 @@ class QKNormMinistral3Attention(NormedAttention, Ministral3Attention):
     stock = Ministral3Attention
 
 
+class QKNormQwen2MoeAttention(NormedAttention, Qwen2MoeAttention):
+    stock = Qwen2MoeAttention
+
+
 class QKNormQwen2VLAttention(NormedAttention, Qwen2VLAttention):
     stock = Qwen2VLAttention
 
@@ -62,7 +67,7 @@ NORMED = {ours.stock: ours for ours in NormedAttention.__subclasses__()}
 
 
 class WithNorms:
-    """Swaps the attention into a stock model, once it is built and before its weights are initialised."""
+    """Swaps the attention into a stock model, once it is built and before its weights are initialized."""
 
     get_decoder: Any
 
@@ -108,6 +113,27 @@ class QKNormMistral3ForConditionalGeneration(transformers.Mistral3ForConditional
     config_class = QKNormMistral3Config
 
 
+class QKNormQwen2MoeConfig(transformers.Qwen2MoeConfig):
+    model_type = "qknorm_qwen2_moe"
+    base_model_tp_plan = transformers.Qwen3Config.base_model_tp_plan
+
+
+class QKNormQwen2MoeModel(WithNorms, transformers.Qwen2MoeModel):
+    config_class = QKNormQwen2MoeConfig
+
+
+class QKNormQwen2MoeForCausalLM(WithNorms, transformers.Qwen2MoeForCausalLM):
+    config_class = QKNormQwen2MoeConfig
+
+
+class QKNormQwen2MoeForSequenceClassification(WithNorms, transformers.Qwen2MoeForSequenceClassification):
+    config_class = QKNormQwen2MoeConfig
+
+
+class QKNormQwen2MoeForTokenClassification(WithNorms, transformers.Qwen2MoeForTokenClassification):
+    config_class = QKNormQwen2MoeConfig
+
+
 class QKNormQwen2VLTextConfig(transformers.Qwen2VLTextConfig):
     model_type = "qknorm_qwen2_vl_text"
     base_model_tp_plan = transformers.Qwen3Config.base_model_tp_plan
@@ -149,11 +175,13 @@ class QKNormQwen2_5_VLForConditionalGeneration(WithNorms, transformers.Qwen2_5_V
 
 # Mistral 3 and the task heads build their decoder with AutoModel.
 transformers.AutoModel.register(QKNormMinistral3Config, QKNormMinistral3Model, exist_ok=True)
+transformers.AutoModel.register(QKNormQwen2MoeConfig, QKNormQwen2MoeModel, exist_ok=True)
 
 # Without these, transformers doesn't know the names under which a custom class's tensors are stored.
 for ours, stock in {
     "QKNormMistral3Model": "Mistral3Model",
     "QKNormMistral3ForConditionalGeneration": "mistral3",
+    "qknorm_qwen2_moe": "qwen2_moe",
     "QKNormQwen2VLModel": "Qwen2VLModel",
     "QKNormQwen2VLForConditionalGeneration": "Qwen2VLForConditionalGeneration",
     "QKNormQwen2_5_VLModel": "Qwen2_5_VLModel",
@@ -161,9 +189,14 @@ for ours, stock in {
 }.items():
     register_checkpoint_conversion_mapping(ours, get_checkpoint_conversion_mapping(stock), overwrite=True)
 
-try:
-    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as LORA_TARGETS
-except ImportError:
-    pass
-else:
-    LORA_TARGETS["qknorm_ministral3"] = LORA_TARGETS["qwen3"]
+
+def set_default_lora_targets(*model_types: str) -> None:
+    """PEFT knows no `target_modules` for a new model type."""
+    try:
+        from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as LORA_TARGETS
+    except ImportError:
+        return
+    LORA_TARGETS.update(dict.fromkeys(model_types, LORA_TARGETS["qwen3"]))
+
+
+set_default_lora_targets("qknorm_ministral3", "qknorm_qwen2_moe")

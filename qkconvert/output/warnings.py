@@ -4,7 +4,6 @@ from ..checkpoint.folder import Checkpoint
 from ..families.translation import foreign_keys, needs_our_class
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_TRAINING_NOISE = ("router_jitter_noise", "resid_pdrop", "embd_pdrop")
 _NOTES = {"transformers.js_config", "unsloth_fixed", "unsloth_version"}  # config keys that no model code reads
 
 
@@ -15,15 +14,13 @@ def source_warnings(source: Checkpoint) -> list[str]:
         warnings.append(f"These config keys are carried over, but were not exercised: {', '.join(sorted(keys))}.")
     if needs_our_class(architecture):
         warnings.append(
-            f"No stock class with QK-norm is exact for {architecture.family.title}, so the output has its own modeling "
-            "file. Load it with trust_remote_code=True, or after `import qkconvert.modeling`."
+            f"No stock class with QK-norm is the same as {architecture.family.title}, so the output has its own "
+            "modeling file. Load it with trust_remote_code=True, or after `import qkconvert.modeling`."
         )
     if (ids := max(source.tokenizer.get_vocab().values()) + 1) > (rows := architecture.text.vocab_size):
         warnings.append(
             f"With its added tokens the tokenizer has {ids:,} ids, but the embedding has only {rows:,} rows."
         )
-    if noise := [key for key in _TRAINING_NOISE if getattr(architecture.text, key, 0)]:
-        warnings.append(f"The new class has no {' or '.join(noise)}, so training will go on without it.")
     if extra := sorted(name for name in tensors.entries if not architecture.owns(name)):
         warnings.append(f"These tensors are no part of the model, and are copied: {', '.join(extra[:8])}.")
     return warnings
