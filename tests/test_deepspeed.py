@@ -25,8 +25,6 @@ def launch(folder, ranks, *names):
 
 
 def is_untouched(name, run):
-    if run.family == "granite":  # its multipliers are folded into the weights
-        return "gate_proj" in name or "layernorm" in name
     return not re.search(r"\.[qk]_(proj|norm)", name)
 
 

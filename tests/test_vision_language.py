@@ -227,7 +227,7 @@ def test_a_ministral_3_that_scales_nothing_becomes_qwen3(tmp_path, out):
 @pytest.mark.parametrize(
     ("name", "family", "flags", "reason"),
     [
-        ("llava", "granite", (), "its Granite scales images"),
+        ("llava", "granite", (), "Granite inside llava"),
         ("llava", "ministral3", (), "Ministral 3 inside llava"),
         ("llava", None, ("--style", "cosine"), "Leave out --style"),
     ],

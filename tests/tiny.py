@@ -22,7 +22,7 @@ FAMILIES = {
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.5] * 6, "long_factor": [3.0] * 6}
 PHI = {"model_type": "phi3", "hidden_size": 64, "initializer_range": 0.1}
-# These change more than q and k, or become another class than Qwen3.
+# These have their tensors rearranged, or become another class than Qwen3.
 RELATIVES = {
     "granite": {
         "embedding_multiplier": 2.0,

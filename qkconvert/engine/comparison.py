@@ -15,8 +15,7 @@ from ..checkpoint.folder import Checkpoint
 from ..checkpoint.tensors import Translated
 from ..errors import InputError
 from ..families.architecture import fused_name
-from ..families.translation import converted_fields, translate
-from ..files import read_json
+from ..families.translation import bias_key, converted_fields, translate
 from ..options import TextOptions
 from ..results.base import Result
 from ..results.record import MEASURES, Ballast, Checked, LayerCooling
@@ -36,7 +35,6 @@ _INCIDENTAL = {
     *("tie_word_embeddings", "max_window_layers", "initializer_range", "output_router_logits", "router_aux_loss_coef"),
     *("qk_norm_ballast", "qk_norm_cooling", "transformers_version", "dtype"),
 }
-_GENERATION_FILE = "generation_config.json"
 
 
 class RecordedCooling(Result):
@@ -57,7 +55,7 @@ def recorded_cooling(converted: Checkpoint) -> RecordedCooling | None:
 def changed_settings(source: Checkpoint, converted: Checkpoint) -> list[str]:
     """The config keys that the conversion should have set otherwise. Raises if the two aren't even of one shape."""
     found, translated = converted.architecture, translate(source.architecture)
-    bias = found.has_qk_bias and "attention_bias" in translated and not source.architecture.is_target
+    bias = found.has_qk_bias and bool(bias_key(translated)) and not source.architecture.is_target
     expected = resolve(converted_fields(source.architecture, source.raw_config, "qwen3", bias))
     keys = [key for key in translated if key not in _INCIDENTAL]
     changed = [key for key in keys if _setting(expected.text, key) != _setting(found.text, key)]
@@ -77,8 +75,7 @@ def changed_token_ids(source: Checkpoint, converted: Checkpoint) -> list[str]:
 
 
 def _token_ids(checkpoint: Checkpoint) -> dict[str, set[Any]]:
-    holders = [place for place in (checkpoint.given, checkpoint.location) if _GENERATION_FILE in place.sizes]
-    generation = read_json(holders[0].fetch(_GENERATION_FILE)) if holders else {}
+    generation = checkpoint.generation_config() or {}
     ids = {}
     for key in ("bos_token_id", "eos_token_id"):
         in_config = getattr(checkpoint.architecture.text, key, None)

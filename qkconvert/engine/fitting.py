@@ -122,7 +122,7 @@ class LayerFit:
             cos_TP=nn.functional.pad(cos, still, value=1),
             sin_TP=nn.functional.pad(sin, still),
             visible_TT=self._call.kwargs["attention_mask"].visible(span, span),
-            scaling=dim**-0.5,
+            scaling=self.layer.attention.scaling,
         )
 
     @property

@@ -95,6 +95,7 @@ class Head:
         head = checkpoint.architecture.head
         name = head if head in checkpoint.weights.entries else checkpoint.architecture.embedding
         self.weight = checkpoint.weights.read(name).to(device, training_dtype(device))
+        self.weight /= checkpoint.architecture.family.logit_divisor(checkpoint.architecture.text)
 
     def log_probs(self, hidden_ND: Tensor) -> Tensor:
         return (hidden_ND.to(self.weight.dtype) @ self.weight.T).float().log_softmax(-1)

@@ -115,11 +115,6 @@ class SavedRun:
             if self._can_resume and self._saved_by == "trainer":
                 then = "a resumed Trainer will start it and the learning rate's schedule from the beginning"
             self.warnings.append(f"The optimizer is not carried, so {then}: {error.cause}. {error.remedy}")
-        if scales := {how.scale for how in self._mapping.origins.values()} - {1}:
-            self.warnings.append(
-                f"The new class needs some weights multiplied by up to {max(max(s, 1 / s) for s in scales):.3g}, or "
-                "divided, so the same learning rate will move those at another pace. Watch the first steps."
-            )
         if left := [file for file in self._files(_LEFT) if file.partition("/")[0] != self._optimizer_file]:
             self.warnings.append(f"These are not carried: {', '.join(left[:8])}. Copy any that are another model's.")
         if self._files(_COPIED["registered objects"]):

@@ -16,7 +16,8 @@ def open_source_of(converted: Checkpoint, record: Report | None, source: Name, *
     for part in ("tokenizer", "config"):
         if opening.get(part) is None and record and getattr(record.source, part):
             opening[part] = next(iter(_places(converted, record, part)), None)
-    return open_checkpoint(source, "either" if recorded_cooling(converted) else "source", **opening)
+    opened = open_checkpoint(source, "either" if recorded_cooling(converted) else "source", **opening)
+    return opened.as_source_of(converted)
 
 
 def open_recorded_source(converted: Checkpoint, record: Report, **opening: Any) -> Checkpoint:
