@@ -1,0 +1,10 @@
+from pathlib import Path
+
+
+def test_its_small_size_runs_every_check_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    import gpu
+
+    assert gpu.main(["--small", "--device", "cpu"]) == []
+    table = capsys.readouterr().out
+    assert all(name in table for name in ("`verify`", "`inspect`", "`heal`", "`patch`", "`LogitWatch`", "fitting"))
