@@ -13,6 +13,7 @@ from typing import Any
 from .errors import InputError, first_line, machine_failures
 
 MAX_BYTES = 64 * 2**20  # the index of the largest open mixture of experts is about 10 MB
+MAX_HISTORY_BYTES = 2**30  # for a trainer_state.json, which may log every step of a run
 MAX_DEPTH = 32
 RESTORE = "Restore the file, or download the model again."
 SCRATCH_PREFIX = ".qkconvert-scratch-"
@@ -29,13 +30,16 @@ def read_json(path: Path, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
         raise InputError(f"Can't read {path} as JSON: {first_line(error)}.", RESTORE) from error
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object.", RESTORE)
-    level: list[Any] = [content]
-    for _ in range(MAX_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-    if level:
+    if _nests_deeper(content, MAX_DEPTH):
         raise _too_deep(path)
     return content
+
+
+def _nests_deeper(node: dict[str, Any] | list[Any], levels: int) -> bool:
+    if levels == 0:
+        return True
+    children = node.values() if isinstance(node, dict) else node
+    return any(_nests_deeper(child, levels - 1) for child in children if isinstance(child, dict | list))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -70,6 +74,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For the hidden states of a job that writes no model. TMPDIR chooses the disk."""
+    """A folder for the hidden states of a job that writes no model. TMPDIR chooses the disk."""
     with machine_failures(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="qkconvert-") as folder:
         yield Path(folder)

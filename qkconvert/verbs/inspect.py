@@ -14,7 +14,7 @@ from ..engine.cap_sweep import lowest_free_cap, sweep_caps
 from ..engine.measuring import measure_layers
 from ..engine.model import Model
 from ..errors import InputError, machine_failures
-from ..files import read_json, replacing, scratch_folder
+from ..files import MAX_HISTORY_BYTES, read_json, replacing, scratch_folder
 from ..images.selection import selector_for
 from ..options import DataDtype, FitOptions
 from ..output.destination import check_page
@@ -85,7 +85,7 @@ def _open_run(models: Name | Sequence[Name], **opening: Any) -> list[Checkpoint]
 
 def _step(checkpoint: Checkpoint) -> int | None:
     if "trainer_state.json" in checkpoint.given.sizes:
-        step = read_json(checkpoint.given.fetch("trainer_state.json")).get("global_step")
+        step = read_json(checkpoint.given.fetch("trainer_state.json"), MAX_HISTORY_BYTES).get("global_step")
         return step if isinstance(step, int) else None
     numbered = re.search(r"(?:checkpoint|ckpt|step|iter)[-_]?(\d+)$", checkpoint.name)
     return int(numbered[1]) if numbered else None
