@@ -17,6 +17,13 @@ from .tables import Rows, fidelity_rows
 
 _INHERITED = ("license", "license_name", "license_link", "language", "base_model")
 _FRONT_MATTER_BYTES = 2**18
+_MARKUP = re.compile(
+    r"""
+      [\\`*\[\]|~$\#]
+    | (?<![^\W_])_ | _(?![^\W_])    # an underscore at a word's edge, as in _this_, but not the one in q_proj
+    """,
+    re.VERBOSE,
+)
 
 
 def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[str, Any]) -> None:
@@ -124,5 +131,5 @@ def _table(header: tuple[str, str], rows: Rows) -> str:
 
 def _text(text: str) -> str:
     """Foreign text, made inert as Markdown and HTML."""
-    escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(printable(text).split()))
+    escaped = _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

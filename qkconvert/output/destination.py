@@ -11,15 +11,8 @@ from .manifest import foreign_entries, own_record, seal
 __all__ = ["LOCK_FILE", "STAGE_ENTRIES", "check_free", "check_out", "check_page", "partial_folder", "seal"]
 
 LOCK_FILE = "qkconvert.lock"
-STAGE_ENTRIES = {
-    LOCK_FILE,
-    "job",
-    "job.json",
-    "files",
-    "state",
-    "shard",
-    "replaced",
-}  # all that a run puts in OUT.partial
+# All that a run of any release puts in OUT.partial.
+STAGE_ENTRIES = {LOCK_FILE, "job", "job.json", "files", "state", "shard", "replaced"}
 _NAMES_SHOWN = 5
 
 
@@ -67,7 +60,9 @@ def _check_apart(out: Path, inputs: list[Path]) -> None:
             if _holds(written, source) or _holds(source, written):
                 cause = f"--out {out} is, holds or lies inside the input {source}."
                 raise InputError(cause, "Choose a folder elsewhere; inputs are never written to.")
-            for link in _links(source) if written.exists() else ():
+            if not written.exists():
+                continue
+            for link in _links(source):
                 if _holds(written, Path(os.path.realpath(link))):
                     raise InputError(f"The input {link} is a link into {written}.", "Change --out.")
 
@@ -78,13 +73,14 @@ def _links(folder: Path, follow: bool = True) -> Iterator[Path]:
         for path in (Path(parent, name) for name in (*folders, *files)):
             if os.path.islink(path):  # noqa: PTH114 - Path.is_symlink raises in a folder that can't be searched
                 yield path
-                yield from _links(path, follow=False) if follow else ()
+                if follow:
+                    yield from _links(path, follow=False)
         if not follow:
             return
 
 
 def _holds(outer: Path, inner: Path) -> bool:
-    """By identity rather than by name, which also sees through bind mounts and letter case."""
+    """Whether `inner` is or lies in `outer`. It goes by identity, which sees through bind mounts and letter case."""
     paths = filter(os.path.exists, (inner, *inner.parents))
     return outer.exists() and any(path.samefile(outer) for path in paths)
 

@@ -17,10 +17,16 @@ _MANIFEST = "files"  # the record's key for the SHA-256 of every file
 _QUICK_BYTES = 64 * 2**20
 # All that a release without a manifest wrote, but for the shards and the adapter.
 _EARLY_NAMES = re.compile(
-    r"README\.md|(qkconvert|config|generation_config|model\.safetensors\.index)\.json|modeling_qknorm\.py"
-    r"|tokenizer(_config\.json|\.json|\.model(\.v\d+)?)|vocab\.json|merges\.txt|(special_tokens_map|added_tokens)\.json"
-    r"|chat_template\.(jinja|json)|additional_chat_templates(/[^/]+\.jinja)?|[^/]+\.tiktoken|tokenization[^/]*\.py"
-    r"|(?i:(licen[cs]e|use_policy|notice)(\.txt|\.md)?)"
+    r"""
+      README\.md | qkconvert\.json
+    | config\.json | generation_config\.json | model\.safetensors\.index\.json | modeling_qknorm\.py
+    | tokenizer_config\.json | tokenizer\.json | tokenizer\.model(\.v\d+)?        # Mistral's tokenizer.model.v3
+    | vocab\.json | merges\.txt | special_tokens_map\.json | added_tokens\.json
+    | [^/]+\.tiktoken | tokenization[^/]*\.py
+    | chat_template\.(jinja|json) | additional_chat_templates(/[^/]+\.jinja)?
+    | (?i: (licen[cs]e|use_policy|notice) (\.txt|\.md)? )                         # LICENSE.txt
+    """,
+    re.VERBOSE,
 )
 _EARLY_ADAPTER = ("adapter", "adapter/adapter_config.json", "adapter/adapter_model.safetensors")
 _EARLY_SLACK_S = 2  # such a release wrote only config.json after the record
@@ -58,7 +64,7 @@ def foreign_entries(folder: Path, record: dict[str, Any], quick: bool = False) -
         for path in sorted(parent.iterdir()):
             name = path.relative_to(folder).as_posix()
             if path.is_symlink() or not is_ours(folder, name, record):
-                yield name + "/" * path.is_dir()
+                yield f"{name}/" if path.is_dir() else name
             elif path.is_dir():
                 yield from search(path)
 
@@ -75,7 +81,7 @@ def _is_listed(folder: Path, name: str, record: dict[str, Any], quick: bool) -> 
 
 
 def _is_early(folder: Path, name: str, record: dict[str, Any]) -> bool:
-    """Without a manifest, names and times are all that there is to go by."""
+    """Whether a release without a manifest wrote the file. Its name and its time are all there is to go by."""
     shard = re.fullmatch(r"model-\d{5}-of-(\d{5})\.safetensors", name)
     is_shard = shard is not None and int(shard[1]) - len(record["layers"]) in (1, 2)
     if not (is_shard or _EARLY_NAMES.fullmatch(name) or (record.get("healing") and name in _EARLY_ADAPTER)):
@@ -85,7 +91,7 @@ def _is_early(folder: Path, name: str, record: dict[str, Any]) -> bool:
 
 
 def _record_digest(record: dict[str, Any]) -> str:
-    """Of everything but the manifest, which can't hold its own digest."""
+    """The digest of a record without its manifest, which can't hold its own digest."""
     content = {key: value for key, value in record.items() if key != _MANIFEST}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -97,6 +103,6 @@ def _digest(path: Path) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _read_digest(path: Path, version: tuple[int, ...]) -> str:
-    """A run checks its destination several times, and reads each version of a file once."""
+    """The SHA-256 of one version of a file. It is cached, since a run checks its destination several times."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -16,7 +16,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def write_shards(folder: Path, tensors: Tensors, keys: Mapping[str, str]) -> None:
-    """`keys` has what to save each tensor as, in the order in which they fill the shards."""
+    """Write the weights and any index. `keys` has each tensor's saved name, in the order that fills the shards."""
     shards: list[dict[str, str]] = [{}]
     filled = 0
     for name, key in keys.items():
@@ -51,7 +51,8 @@ def _write(path: Path, tensors: Tensors, keys: Mapping[str, str]) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            for block in tensors.row_blocks(name) if entries[name].nbytes > _WHOLE_BYTES else [tensors.read(name)]:
+            blocks = tensors.row_blocks(name) if entries[name].nbytes > _WHOLE_BYTES else [tensors.read(name)]
+            for block in blocks:
                 file.write(block.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         if file.tell() != 8 + len(text) + end:
             raise RuntimeError(f"The tensors of {path} are not of the sizes that its header gives.")
