@@ -35,6 +35,7 @@ IdDtype = Annotated[DataDtype | None, Option(help="The type of the ids in a flat
 Tokens = Annotated[int | None, Option(metavar="N", help="How many tokens to run.")]
 SeqLen = Annotated[int | None, Option(metavar="N", help="The length of every window.")]
 RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="A shipped healing recipe, or a YAML file.")]
+LogWith = Annotated[list[str] | None, Option(metavar="TRACKER", help="Log healing to tensorboard, wandb or another.")]
 MaxKl = Annotated[float | None, Option(metavar="X", help=f"Exit 3 above this KL.  [default: {DEFAULT_MAX_KL}]")]
 Device = Annotated[str | None, Option(metavar="D", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")]
 Revision = Annotated[str | None, Option(metavar="R", help="The hub model's branch, tag or commit.")]
@@ -92,6 +93,7 @@ def convert(
     seq_len: SeqLen = None,
     heal: Annotated[bool, Option("--heal", help="Heal the result with LoRA. --recipe implies this.")] = False,
     recipe: RecipeName = None,
+    log_with: LogWith = None,
     max_kl: MaxKl = None,
     device: Device = None,
     revision: Revision = None,
@@ -116,7 +118,7 @@ def heal(
     tokens: Annotated[int | None, Option(metavar="N", help="Tokens to train on.  [default: the recipe's]")] = None,
     teacher: Annotated[str | None, Option(metavar="MODEL", help="The source.  [default: the recorded one]")] = None,
     max_kl: MaxKl = None,
-    log_with: Annotated[list[str] | None, Option(metavar="TRACKER", help="Such as tensorboard or wandb.")] = None,
+    log_with: LogWith = None,
     device: Device = None,
     trust_remote_code: Trust = False,
     overwrite: Overwrite = False,

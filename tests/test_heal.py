@@ -204,3 +204,17 @@ def test_it_starts_from_the_kl_that_the_conversion_printed(converted_of, out, re
     report = qkconvert.heal(converted_of(), out, recipe=recipe(tokens=256))
     printed = json.loads((converted_of() / "qkconvert.json").read_text())["kl"]
     assert report.healing[0].kl_before == pytest.approx(printed, rel=1e-3)
+
+
+def test_convert_with_heal_logs_beside_its_output(source_of, tmp_path, out, recipe, cli, refused):
+    command = (source_of(), "--out", out, "--tokens", 256, "--log-with")
+    assert "Add --heal" in refused(*command, "tensorboard")
+    assert "Did you mean 'wandb'" in refused(*command, "wand", "--heal")
+    cli(*command, "tensorboard", "--recipe", recipe(tokens=64))
+    assert b"held_out_kl" in next((tmp_path / "out.logs").rglob("events.*")).read_bytes()
+
+
+def test_a_dry_run_shows_the_steps_the_rank_and_the_learning_rate(source_of, converted_of, out, recipe, cli):
+    shown = "22 steps of 192 tokens; LoRA of rank 4; Adam at a peak learning rate of 0.01\n"
+    for command in (("heal", converted_of()), ("convert", source_of())):
+        assert shown in cli(*command, "--out", out, "--recipe", recipe(optimizer="adam"), "--dry-run")[1]

@@ -17,6 +17,7 @@ from ..progress import warn
 from ..results.record import Checked, Healing, Report
 from ..text.windows import Packer, digest
 from .inherited import check_inherited, inherited_plan
+from .launch import tracking
 from .loop import History, Trainer
 from .merge import adapter_tensors, merged, write_adapter
 from .plan import HealingPlan
@@ -32,48 +33,45 @@ class Healer:
     stage: Stage
 
     def train(self, accelerator: Accelerator) -> History:
-        """All processes call this."""
-        stage, device, is_inherited = self.stage, accelerator.device, self.stage.is_inherited
-        healing_plan = self.healing_plan = (
-            inherited_plan(self.healing_plan, self.teacher, stage)
-            if is_inherited
-            else self.healing_plan.as_saved(stage.state)
-        )
-        decoder = load_decoder(self.student, healing_plan.recipe, device)
-        teacher = Teacher(self.teacher, self.student, device, healing_plan.corpus.images)
-        trainer = Trainer(accelerator, decoder, Head(self.student, device), teacher, healing_plan.recipe, stage.state)
+        """Train, or carry on from the stage's saved state. All processes call this."""
+        stage, device = self.stage, accelerator.device
+        is_inherited = stage.is_inherited
         if is_inherited:
-            check_inherited(trainer, teacher, healing_plan, stage)
+            self.healing_plan = inherited_plan(self.healing_plan, self.teacher, stage)
+        else:
+            self.healing_plan = self.healing_plan.as_saved(stage.state)
+        plan = self.healing_plan
+
+        decoder = load_decoder(self.student, plan.recipe, device)
+        teacher = Teacher(self.teacher, self.student, device, plan.corpus.images)
+        trainer = Trainer(accelerator, decoder, Head(self.student, device), teacher, plan.recipe, stage.state)
+        if is_inherited:
+            check_inherited(trainer, teacher, plan, stage)
         accelerator.wait_for_everyone()
         if accelerator.is_main_process:
-            healing_plan.save(stage.state)
+            plan.save(stage.state)
             stage.claim()
 
         start = Packer(self.student.tokenizer, self.student.architecture.text.vocab_size).start
-        prompts, kept = (
-            healing_plan.windows[: healing_plan.generated_windows],
-            healing_plan.windows[healing_plan.generated_windows :],
-        )
-        windows = (
-            trainer.teacher_cache.generate(trainer.decoder_path, trainer.head, prompts, start, healing_plan.recipe.seed)
-            + kept
-        )
-        with torch.enable_grad():
-            history = trainer.train(windows, healing_plan.evaluated)
+        prompts = plan.windows[: plan.generated_windows]
+        generated = trainer.teacher_cache.generate(trainer.decoder, trainer.head, prompts, start, plan.recipe.seed)
+        windows = generated + plan.windows[plan.generated_windows :]
+        with tracking(accelerator, plan.recipe), torch.enable_grad():
+            history = trainer.train(windows, plan.evaluated)
         del trainer, decoder
         accelerator.free_memory()
         gc.collect()
         return history
 
     def write(self, history: History, options: TextOptions, device: torch.device, base: str | None) -> Report:
-        """One process calls this. `base` names the model that the adapter applies to, if that is kept."""
-        adapter, kept_step = adapter_tensors(history.best, self.student.architecture), history.best_step
+        """Write the healed model, in one process. `base` names the model that the adapter applies to, if it is kept."""
+        adapter = adapter_tensors(history.best, self.student.architecture)
+        kept_step = history.best_step
         before = self._measure(self.student, options, device)
         after = self._measure(self._write_model(adapter), options, device) if kept_step else before
         warnings = []
-        if (
-            not after.fidelity.error < before.fidelity.error
-        ):  # judged from the saved files, since rounding can undo a small gain
+        # This is judged from the saved files, since rounding can undo a small gain.
+        if not after.fidelity.error < before.fidelity.error:
             warnings.append("Healing didn't lower the held-out KL, so the weights are unchanged.")
             adapter, kept_step, after = self._neutral(adapter), 0, before
             self._write_model({})
@@ -83,7 +81,7 @@ class Healer:
         recipe = self.healing_plan.recipe
         healing = Healing(
             recipe=recipe,
-            data=self.healing_plan.data,
+            data=self.healing_plan.text.data,
             digest=digest(self.healing_plan.windows),
             tokens=history.step * recipe.batch_windows * recipe.seq_len,
             kl_by_step=history.kl_by_step,
@@ -108,7 +106,7 @@ class Healer:
         return report
 
     def _write_model(self, adapter: Mapping[str, torch.Tensor]) -> Checkpoint:
-        """The weights and the tokenizer."""
+        """Write the weights and the tokenizer, and return them as a checkpoint."""
         student, files = self.student, self.stage.files
         write_weights(files, student, merged(student.tensors, adapter))
         copy_tokenizer(student.location, student.tokenizer, files, student.config, student.trust_remote_code)
@@ -118,5 +116,6 @@ class Healer:
         return compare(self.teacher, model, self.healing_plan.corpus.held_out, options, self.stage.state, device)[0]
 
     def _neutral(self, adapter: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """An adapter that changes nothing: the input's own gains, and LoRA of zeros."""
         weights = self.student.weights
         return {name: weights.read(name).float() if name in weights else 0 * t for name, t in adapter.items()}

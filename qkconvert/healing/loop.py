@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -36,6 +36,11 @@ class History:
     best: dict[str, Tensor] = field(default_factory=dict)  # the trainable tensors at that step
 
 
+class MicroBatch(NamedTuple):
+    windows: list[int]
+    weight: float
+
+
 def load_state(folder: Path) -> dict[str, Any]:
     return torch.load(folder / TRAINER_FILE, map_location="cpu", weights_only=True)
 
@@ -44,19 +49,26 @@ class Trainer:
     def __init__(
         self, accelerator: Accelerator, decoder: nn.Module, head: Head, teacher: Teacher, recipe: Recipe, folder: Path
     ) -> None:
-        self.accelerator, self.head, self._teacher, self._recipe = accelerator, head, teacher, recipe
-        self.teacher_cache, self._saved = TeacherCache(folder, accelerator), folder / TRAINER_FILE
+        self.accelerator = accelerator
+        self.head = head
+        self.teacher_cache = TeacherCache(folder, accelerator)
+        self._teacher = teacher
+        self._recipe = recipe
+        self._saved = folder / TRAINER_FILE
         self._matching = AttentionMatching(decoder, teacher)
         optimizer = optimizer_for(decoder.named_parameters(), recipe, teacher.head_dim)
-        self.decoder_path, self._optimizer = accelerator.prepare(decoder.eval(), optimizer)
-        self._gains = Gains(self.decoder_path, teacher.gain_offset, may_grow=not teacher.is_cooled)
+        self.decoder, self._optimizer = accelerator.prepare(decoder.eval(), optimizer)
+        self._gains = Gains(self.decoder, teacher.gain_offset, may_grow=not teacher.is_cooled)
 
     def train(self, windows: list[Window], held_out: list[Window]) -> History:
-        """Carries on from any saved state."""
+        """Train to the end of the recipe, carrying on from any saved state."""
         recipe, accelerator = self._recipe, self.accelerator
         steps = schedule(recipe, len(windows))
-        taught = {number: windows[number] for step in steps if not step.matches_attention for number in step.windows}
-        self.teacher_cache.prepare(self._teacher, {"train": taught, "held-out": dict(enumerate(held_out))})
+        kl_windows: dict[int, Window] = {}
+        for step in steps:
+            if not step.matches_attention:
+                kl_windows |= {number: windows[number] for number in step.windows}
+        self.teacher_cache.prepare(self._teacher, {"train": kl_windows, "held-out": dict(enumerate(held_out))})
         history = self._load() if self._saved.exists() else History()
         if not history.kl_by_step:
             self._evaluate(history, len(held_out))
@@ -82,12 +94,12 @@ class Trainer:
 
     def _step(self, step: Step, windows: list[Window]) -> float:
         accelerator = self.accelerator
-        turns = self._deal(step.windows, self._recipe.micro_batch_windows)
+        turns = self._micro_batches(step.windows, self._recipe.micro_batch_windows)
         total = torch.zeros((), device=accelerator.device)
-        self.decoder_path.train()
+        self.decoder.train()
         for turn, (numbers, weight) in enumerate(turns, 1):
             with (
-                nullcontext() if turn == len(turns) else accelerator.no_sync(self.decoder_path),
+                nullcontext() if turn == len(turns) else accelerator.no_sync(self.decoder),
                 self._matching.on() if step.matches_attention else nullcontext(),
             ):
                 if step.matches_attention:
@@ -106,43 +118,47 @@ class Trainer:
         self._gains.hold_ceiling()
         return accelerator.reduce(total, "mean").item()
 
-    def _deal(self, numbers: list[int], size: int) -> list[tuple[list[int], float]]:
+    def _micro_batches(self, numbers: list[int], size: int) -> list[MicroBatch]:
         """This process's micro-batches, weighted so that the mean over processes is the mean over windows.
 
         All take equally many turns, as collectives need. One with nothing left runs a window at weight zero.
         """
         rank, world = self.accelerator.process_index, self.accelerator.num_processes
-        hands = (numbers[first : first + size * world][rank::world] for first in range(0, len(numbers), size * world))
-        return [(hand or numbers[:1], len(hand) * world / len(numbers)) for hand in hands]
+        batches = []
+        for first in range(0, len(numbers), size * world):
+            mine = numbers[first : first + size * world][rank::world]
+            batches.append(MicroBatch(mine or numbers[:1], weight=len(mine) * world / len(numbers)))
+        return batches
 
     def _kl(self, name: str, numbers: list[int]) -> Tensor:
         ids, teacher = self.teacher_cache.read(name, numbers)
         return self.head.kl(teacher, self._run(ids))
 
     def _run(self, ids: Tensor) -> Tensor:
-        return self.decoder_path(input_ids=ids.to(self.accelerator.device), use_cache=False).last_hidden_state
+        return self.decoder(input_ids=ids.to(self.accelerator.device), use_cache=False).last_hidden_state
 
     @torch.no_grad()
     def held_out_kl(self, windows: int) -> float:
-        self.decoder_path.eval()
-        parts = [self._kl("held-out", numbers) * weight for numbers, weight in self._deal(list(range(windows)), 1)]
+        self.decoder.eval()
+        batches = self._micro_batches(list(range(windows)), size=1)
+        parts = [self._kl("held-out", batch.windows) * batch.weight for batch in batches]
         return self.accelerator.reduce(torch.stack(parts).sum(), "mean").item()
 
     def _evaluate(self, history: History, windows: int) -> None:
-        accelerator, kl = self.accelerator, self.held_out_kl(windows)
+        kl = self.held_out_kl(windows)
         if not math.isfinite(kl) and history.kl_by_step:
             return
-        accelerator.log({"held_out_kl": kl}, step=history.step)
+        self.accelerator.log({"held_out_kl": kl}, step=history.step)
         if not history.kl_by_step or kl < history.kl_by_step[history.best_step]:
             history.best_step, history.best = history.step, self._trained()
         history.kl_by_step[history.step] = kl
 
     def _trained(self) -> dict[str, Tensor]:
-        tensors: dict[str, Any] = sharded.get_model_state_dict(self.decoder_path, options=_WHOLE)
+        tensors: dict[str, Any] = sharded.get_model_state_dict(self.decoder, options=_WHOLE)
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def _save(self, history: History) -> None:
-        optimizer = sharded.get_optimizer_state_dict(self.decoder_path, self._optimizer.optimizer, options=_WHOLE)
+        optimizer = sharded.get_optimizer_state_dict(self.decoder, self._optimizer.optimizer, options=_WHOLE)
         state = {"history": asdict(history), "trained": self._trained(), "optimizer": optimizer}
         if self.accelerator.is_main_process:
             with replacing(self._saved) as scratch, scratch.open("wb") as file:
@@ -150,8 +166,6 @@ class Trainer:
 
     def _load(self) -> History:
         state = load_state(self._saved.parent)
-        sharded.set_model_state_dict(self.decoder_path, state["trained"], options=_WHOLE)
-        sharded.set_optimizer_state_dict(
-            self.decoder_path, self._optimizer.optimizer, state["optimizer"], options=_WHOLE
-        )
+        sharded.set_model_state_dict(self.decoder, state["trained"], options=_WHOLE)
+        sharded.set_optimizer_state_dict(self.decoder, self._optimizer.optimizer, state["optimizer"], options=_WHOLE)
         return History(**state["history"])

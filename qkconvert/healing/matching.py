@@ -18,7 +18,7 @@ _WINDOWS_PER_IMAGE = 3
 
 
 class AttentionMatching:
-    """Build this before the decoder is sharded: it gives each layer the source's q_proj and k_proj, frozen."""
+    """Hooks that give each layer the source's q_proj and k_proj, frozen. Build this before the decoder is sharded."""
 
     def __init__(self, decoder: Any, teacher: Teacher) -> None:
         self._is_on = False
@@ -34,7 +34,7 @@ class AttentionMatching:
 
     @contextmanager
     def on(self) -> Iterator[None]:
-        """Must span the backward pass too, which gradient checkpointing uses to run the layers again."""
+        """Turn matching on. This must span the backward pass too, where gradient checkpointing runs layers again."""
         self._is_on = True
         try:
             yield
@@ -47,11 +47,12 @@ class AttentionMatching:
         return torch.stack(list(self._errors.values())).sum() + (carrier - carrier.detach())
 
     def _show_images(self, images: list[Tensor], _: nn.Module, args: Any, embedded: Tensor) -> Tensor:
-        """Some windows open with an image. Their ids say which, so a resumed run and every process choose alike."""
+        """Open some windows with an image. Their ids say which, so a resumed run and every process choose alike."""
         if not self._is_on:
             return embedded
         embedded = embedded.clone()
-        for row, draw in enumerate((args[0].sum(1) % (_WINDOWS_PER_IMAGE * len(images))).tolist()):
+        draws = args[0].sum(1) % (_WINDOWS_PER_IMAGE * len(images))
+        for row, draw in enumerate(draws.tolist()):
             if draw < len(images):
                 opening = images[draw][: embedded.shape[1] * 3 // 4]
                 embedded[row, : len(opening)] = opening
@@ -77,10 +78,10 @@ def _source_attention(attention: Any, teacher: Teacher) -> nn.Module:
     twin.v_proj, twin.o_proj = attention.v_proj, attention.o_proj
     for name in ("q_proj", "k_proj"):
         projection = getattr(twin, name).requires_grad_(False)
-        state = {part: teacher.projection(attention.layer_idx, f"{name}.{part}") for part in projection.state_dict()}
-        projection.load_state_dict(
-            {part: t.to(attention.v_proj.weight.dtype) for part, t in state.items()}, assign=True
-        )
+        state = {}
+        for part in projection.state_dict():
+            state[part] = teacher.projection(attention.layer_idx, f"{name}.{part}").to(attention.v_proj.weight.dtype)
+        projection.load_state_dict(state, assign=True)
         attention.add_module(f"source_{name}", projection)  # so that it is moved and sharded with its layer
     twin.training = False
     return twin

@@ -15,32 +15,32 @@ from ..families.architecture import Architecture
 from ..files import write_json
 from ..options import Recipe
 from ..results.privacy import public_name
-from .student import lora_config
+from .student import LORA_A, LORA_B, lora_config
 
 ADAPTER_FOLDER = "adapter"  # never the model's own folder, where it would be applied again on load
+_PEFT_WRAPPERS = re.compile(r"\.(modules_to_save|default)")
 
 
 def adapter_tensors(trained: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
-    """By the model's tensor names, without PEFT's run-time wrappers."""
-    return {
-        architecture.decoder_path + re.sub(r"\.(modules_to_save|default)", "", name): t for name, t in trained.items()
-    }
+    """The trained tensors by the model's names, without PEFT's run-time wrappers."""
+    return {architecture.decoder_path + _PEFT_WRAPPERS.sub("", name): tensor for name, tensor in trained.items()}
 
 
 def merged(tensors: Tensors, adapter: Mapping[str, Tensor]) -> Tensors:
-    """Merged in fp32 and rounded once; in bf16, most of the update would round away."""
+    """The tensors with the adapter merged in fp32 and rounded once. In bf16, most of the update would round away."""
 
-    def make(target: str, name: str) -> Tensor:
+    def merge(target: str, name: str) -> Tensor:
         tensor = adapter[name]
-        if target != name:
-            tensor = tensors.read(target).float() + adapter[name.replace(".lora_A.", ".lora_B.")] @ tensor
+        if LORA_A in name:
+            tensor = tensors.read(target).float() + adapter[name.replace(LORA_A, LORA_B)] @ tensor
         return tensor.to(tensors.entries[target].dtype)
 
-    targets = {name.replace(".lora_A.", "."): name for name in adapter if ".lora_B." not in name}
     made = {}
-    for target, name in targets.items():
-        entry = tensors.entries[target]
-        made[target] = Lazy(entry.shape, entry.dtype, partial(make, target, name))
+    for name in adapter:
+        if LORA_B not in name:
+            target = name.replace(LORA_A, ".")
+            entry = tensors.entries[target]
+            made[target] = Lazy(entry.shape, entry.dtype, partial(merge, target, name))
     return Edited(tensors, made)
 
 

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ..families.names import is_gain
 from ..options import Recipe
+from .student import LORA_A, LORA_B
 
 _BETAS = (0.9, 0.99)
 _STEP_RMS = 0.2  # about Adam's on noisy gradients, so that their learning rates are alike
@@ -22,26 +24,29 @@ def optimizer_for(named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe, hea
     trained = {name: parameter for name, parameter in named if parameter.requires_grad}
     if recipe.optimizer == "adam":
         return torch.optim.Adam(trained.values(), betas=_BETAS)
-    block_rows = {".lora_A.": recipe.rank, ".lora_B.": head_dim, "_norm.": 0}
     groups = [
-        {"params": [p for name, p in trained.items() if part in name], "block_rows": rows}
-        for part, rows in block_rows.items()
+        {"params": [p for name, p in trained.items() if LORA_A in name], "block_rows": recipe.rank},
+        {"params": [p for name, p in trained.items() if LORA_B in name], "block_rows": head_dim},
+        {"params": [p for name, p in trained.items() if is_gain(name)], "block_rows": 0},
     ]
     return Muon(groups, betas=_BETAS)
 
 
 class Muon(torch.optim.Adam):
-    """A group's matrices are cut into blocks of `block_rows`. Where that is 0, the group is left to Adam."""
+    """Muon on blocks of a group's `block_rows` rows. Where that is 0, the group is left to Adam."""
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for parameter in group["params"] if group["block_rows"] else ():
+            if not group["block_rows"]:
+                continue
+            for parameter in group["params"]:
                 state, gradient = self.state[parameter], parameter.grad
                 if not state:  # Adam looks for a step on loading
                     state.update(momentum=torch.zeros_like(parameter), step=torch.zeros((), device="cpu"))
                 momentum = state["momentum"].lerp_(gradient, 1 - _BETAS[0])
-                parameter.sub_(_direction(gradient.lerp(momentum, _BETAS[0]), group["block_rows"]), alpha=group["lr"])
+                nesterov = gradient.lerp(momentum, _BETAS[0])
+                parameter.sub_(_direction(nesterov, group["block_rows"]), alpha=group["lr"])
                 parameter.grad = None
         return super().step(closure)
 
@@ -57,7 +62,7 @@ def _direction(matrix: Tensor, block_rows: int) -> Tensor:
 
 
 def _orthogonal(blocks: Tensor) -> Tensor:
-    """Each with the same singular vectors, and singular values near 1."""
+    """The blocks with the same singular vectors, and singular values near 1."""
     a, b, c = _NEWTON_SCHULZ
     blocks = blocks / (torch.linalg.matrix_norm(blocks, keepdim=True) + 1e-20)
     for _ in range(_ITERATIONS):

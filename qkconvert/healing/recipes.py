@@ -19,6 +19,13 @@ FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.p
 MAX_BYTES = 2**16
 MAX_DEPTH = 8
 _UNSET = ("", "~", "null")
+_TITLE = re.compile(  # such as "My healing recipe"
+    r"""
+    (?P<first_word>[\w-]+) [^:=\n]*    # a first line that sets nothing,
+    (?=\n\s*\n)                        # before a blank one
+    """,
+    re.VERBOSE,
+)
 _SHAPE = "Write one `key: value` on each line, as the shipped recipes do."
 
 
@@ -27,11 +34,12 @@ def shipped_names() -> list[str]:
 
 
 def load_recipe(recipe: str | os.PathLike[str] | None, **flags: Any) -> Recipe:
-    """Flags that aren't None override the recipe."""
+    """The recipe of that name or file, or the default one. Flags that aren't None override it."""
     values = {} if recipe is None else _read(os.fspath(recipe))
     refuse_newer(values.get("format_version"), str(recipe))
     from_file = Recipe.checked(f"The recipe {recipe}", **values)
-    return Recipe.checked(**from_file.stated() | {key: value for key, value in flags.items() if value is not None})
+    given = {key: value for key, value in flags.items() if value is not None}
+    return Recipe.checked(**from_file.stated() | given)
 
 
 def _read(name: str) -> dict[str, Any]:
@@ -61,15 +69,18 @@ def _read(name: str) -> dict[str, Any]:
 def _without_wrapping(text: str) -> str:
     """Blank out what comes along when a recipe is pasted from a document: code fences, and a title above it."""
     text = re.sub(r"(?m)^```.*$", "", text)
-    title = re.match(r"([\w-]+)[^:=\n]*(?=\n\s*\n)", text)
-    is_setting = title and did_you_mean(title[1], Recipe.model_fields)  # one that has lost its colon
+    title = _TITLE.match(text)
+    is_setting = title and did_you_mean(title["first_word"], Recipe.model_fields)  # one that has lost its colon
     return text[title.end() :] if title and not is_setting else text
 
 
 def _parse(text: str, name: str) -> dict[str, Any]:
     depth = 0
     for event in yaml.parse(text):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
             raise InputError(f"The recipe {name} uses aliases, or nests deeper than {MAX_DEPTH} levels.", _SHAPE)
     root = yaml.compose(text, yaml.BaseLoader)

@@ -26,7 +26,9 @@ def rewrite(decoder: nn.Module, head: Head, windows: Sequence[Window], start: li
     body = torch.stack([window.ids[len(start) :] for window in windows])
     passages = -(-body.shape[1] // _PASSAGE_TOKENS)
     length = -(-body.shape[1] // passages)
-    prompts = body.unfold(1, min(_PROMPT_TOKENS, length // 2), length // 2)[:, ::2][:, :passages].flatten(0, 1)
+    half = length // 2
+    openings = body.unfold(1, min(_PROMPT_TOKENS, half), half)[:, ::2]  # of every second half of a passage
+    prompts = openings[:, :passages].flatten(0, 1)
     opening = torch.tensor(start, dtype=torch.long)
     generator = torch.Generator().manual_seed(seed)
     pieces = [prompts]

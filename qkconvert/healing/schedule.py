@@ -1,7 +1,9 @@
-"""What each step trains on, with which loss and at what rate."""
+"""What each step trains on, with which loss and at what learning rate."""
 
+import itertools
 import math
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..options import Recipe
@@ -19,20 +21,34 @@ class Step:
     is_evaluated: bool
 
 
+def step_count(recipe: Recipe) -> int:
+    return math.ceil(recipe.tokens / (recipe.batch_windows * recipe.seq_len))
+
+
 def schedule(recipe: Recipe, windows: int) -> list[Step]:
-    """Attention matching, then KL. Each phase warms up briefly and decays linearly to nothing."""
-    total = math.ceil(recipe.tokens / (recipe.batch_windows * recipe.seq_len))
+    """The steps: attention matching, then KL. Each phase warms up briefly and decays linearly to nothing."""
+    total = step_count(recipe)
     matching = int(recipe.attention_share * total)
-    rng = random.Random(recipe.seed)
-    order = [n for _ in range(0, total * recipe.batch_windows, windows) for n in rng.sample(range(windows), windows)]
-    steps: list[Step] = []
-    for is_matching, length in ((True, matching), (False, total - matching)):
+    order = _shuffled_epochs(windows, recipe.seed)
+    steps = []
+    for matches_attention, length in ((True, matching), (False, total - matching)):
         warm_up = math.ceil(_WARM_UP_SHARE * length)
+        peak = 1 if matches_attention else _KL_RATE_FACTOR
         evaluated = {math.ceil(length * (i + 1) / recipe.evaluations) for i in range(min(length, recipe.evaluations))}
         for i in range(length):
-            batch = order[len(steps) * recipe.batch_windows : (len(steps) + 1) * recipe.batch_windows]
-            factor = min((i + 1) / warm_up, (length - i) / (length - warm_up + 1))
-            steps.append(
-                Step(batch, is_matching, i == 0, factor * (1 if is_matching else _KL_RATE_FACTOR), i + 1 in evaluated)
+            rising, falling = (i + 1) / warm_up, (length - i) / (length - warm_up + 1)
+            step = Step(
+                windows=list(itertools.islice(order, recipe.batch_windows)),
+                matches_attention=matches_attention,
+                starts_phase=i == 0,
+                rate_factor=min(rising, falling) * peak,
+                is_evaluated=i + 1 in evaluated,
             )
+            steps.append(step)
     return steps
+
+
+def _shuffled_epochs(windows: int, seed: int) -> Iterator[int]:
+    generator = random.Random(seed)
+    while True:
+        yield from generator.sample(range(windows), windows)

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from ..checkpoint.folder import Checkpoint
 from ..devices import has_fast_bf16
 from ..errors import InputError
+from ..families.names import is_gain
 from ..fit.styles import BALLAST_GAIN
 from ..options import Recipe
 
+LORA_A, LORA_B = ".lora_A.", ".lora_B."  # in the names that PEFT gives its matrices
 _LOGITS_PER_CHUNK = 2**24
 
 
 def training_dtype(device: torch.device) -> torch.dtype:
-    """Of the frozen weights. A CPU keeps fp32: bf16's own noise is much of the error that is left to heal."""
+    """The dtype of the frozen weights. A CPU keeps fp32: bf16's own noise is much of the error left to heal."""
     return torch.bfloat16 if device.type != "cpu" and has_fast_bf16(device) else torch.float32
 
 
@@ -58,7 +60,7 @@ def load_decoder(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -
 
 
 def _keep_empty_rows_empty(projection: Any, weight: Tensor) -> None:
-    """In the cosine style, only these rows of zeros keep the other side's ballast out of the logits."""
+    """Keep LoRA off the rows of zeros, which in the cosine style hide the other side's ballast from the logits."""
     is_used = weight.any(dim=1)
     for lora_b in getattr(projection, "lora_B", {}).values():
         lora_b.register_forward_hook(lambda _, args, out: out * is_used.to(out.device))
@@ -68,13 +70,15 @@ class Gains:
     """The norms' trained parameters. Build this once they are sharded: it goes by value, so any shard will do."""
 
     def __init__(self, decoder: nn.Module, offset: float, may_grow: bool) -> None:
-        named = decoder.named_parameters()
-        self._gains = {name: p for name, p in named if p.requires_grad and "_norm." in name and p.numel()}
+        self._gains = {}
+        for name, parameter in decoder.named_parameters():
+            if parameter.requires_grad and is_gain(name) and parameter.numel():
+                self._gains[name] = parameter
         self._offset = offset
         self._bounds = {} if may_grow else {name: (p.detach() + offset).abs() for name, p in self._gains.items()}
 
     def hold_ballast(self) -> None:
-        """Call before each step."""
+        """Zero the gradient of the ballast's gains, which keeps it out of the logits. Call this before each step."""
         for name, gain in self._gains.items():
             if gain.grad is None:
                 raise InputError(f"{name} gets no gradient.", "Turn off fused norm kernels while healing.")
@@ -82,7 +86,7 @@ class Gains:
 
     @torch.no_grad()
     def hold_ceiling(self) -> None:
-        """Call after each step. A cooled model stays under its cap, because no gain passes the size that it had."""
+        """Keep a cooled model under its cap, by letting no gain grow. Call this after each step."""
         for name, bound in self._bounds.items():
             gain = self._gains[name]
             gain.copy_(gain.minimum(bound - self._offset).maximum(-bound - self._offset))

@@ -22,15 +22,18 @@ class Teacher:
         self, source: Checkpoint, student: Checkpoint, device: torch.device, images: Sequence[Window] = ()
     ) -> None:
         self._images = images
-        self._source, self._student = (Model(c.architecture, c.tensors, device) for c in (source, student))
+        self._source = Model(source.architecture, source.tensors, device)
+        self._student = Model(student.architecture, student.tensors, device)
         self._translated = Translated(source.tensors, source.architecture, student.architecture)
         self._cooling = recorded_cooling(student)
-        self.gain_offset, self.is_cooled = student.architecture.family.gain_offset, self._cooling is not None
+        self.is_cooled = self._cooling is not None
+        self.gain_offset = student.architecture.family.gain_offset
         self.head_dim = student.architecture.head_dim
 
     def hidden_states(self, windows: Sequence[Window], scratch: Path, visible: bool) -> Iterator[Tensor]:
-        """For each window, what the student's head should be given: [tokens, hidden]."""
-        walk, device = Walk("Running the source", self._source, scratch, visible), self._source.device
+        """The final hidden states of each window, as the student's head should get them: [tokens, hidden]."""
+        walk = Walk("Running the source", self._source, scratch, visible)
+        device = self._source.device
         activations = walk.add_activations("teacher", windows)
 
         def visit(layer: Layer) -> None:
@@ -47,7 +50,7 @@ class Teacher:
         return [hidden[0, : w.text_start].cpu() for w, (hidden, _) in zip(self._images, embedded, strict=True)]
 
     def projection(self, layer: int, part: str) -> Tensor:
-        """Such as "q_proj.weight"."""
+        """One of the source's tensors in fp32, such as "q_proj.weight", with any cooling applied."""
         architecture = self._student.architecture
         tensor = self._translated.read(architecture.attention_path(layer) + part).to(torch.float32, copy=True)
         if part.startswith("q_proj"):

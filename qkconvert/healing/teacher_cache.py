@@ -1,4 +1,4 @@
-"""The teacher's answers, cached on disk so that only the student is ever in memory."""
+"""The teacher's hidden states, cached on disk so that only the student is ever in memory."""
 
 import shutil
 from collections.abc import Sequence
@@ -26,9 +26,11 @@ class TeacherCache:
         self._folder, self._accelerator = folder, accelerator
 
     def read(self, name: str, numbers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The windows' ids, and their hidden states."""
         cached = [load_file(self._path(name, number), backend="pread") for number in numbers]
-        ids, hidden = (torch.stack([x[key] for x in cached]).to(self._accelerator.device) for key in ("ids", "hidden"))
-        return ids, hidden
+        ids = torch.stack([window["ids"] for window in cached])
+        hidden = torch.stack([window["hidden"] for window in cached])
+        return ids.to(self._accelerator.device), hidden.to(self._accelerator.device)
 
     def generate(
         self, decoder: nn.Module, head: Head, prompts: list[Window], start: list[int], seed: int
@@ -52,27 +54,30 @@ class TeacherCache:
                         save_file({"ids": ids}, scratch)
                 advance()
         self._accelerator.wait_for_everyone()
-        return [Window(ids, "generated") for path in paths for ids in load_file(path, backend="pread")["ids"]]
+        generated = torch.cat([load_file(path, backend="pread")["ids"] for path in paths])
+        return [Window(ids, "generated") for ids in generated]
 
     @torch.no_grad()
     def prepare(self, teacher: Teacher, sets: dict[str, dict[int, Window]]) -> None:
-        """Each process runs the teacher on its share of the windows that are not cached yet."""
-        everything = [(self._path(name, i), window) for name, windows in sets.items() for i, window in windows.items()]
-        share = everything[self._accelerator.process_index :: self._accelerator.num_processes]
-        missing = [(path, window) for path, window in share if not path.exists()]
-        size = max(1, TOKENS_PER_PASS // len(everything[0][1].ids))
-        passes = [missing[i : i + size] for i in range(0, len(missing), size)]
-        scratch = self._folder / f"teacher-{self._accelerator.process_index}"
-        for work in passes:
+        """Run the teacher on this process's share of the windows that are not cached yet."""
+        accelerator = self._accelerator
+        windows: dict[Path, Window] = {}
+        for name, numbered in sets.items():
+            windows |= {self._path(name, number): window for number, window in numbered.items()}
+        share = list(windows)[accelerator.process_index :: accelerator.num_processes]
+        missing = [path for path in share if not path.exists()]
+
+        size = max(1, TOKENS_PER_PASS // len(next(iter(windows.values())).ids))
+        scratch = self._folder / f"teacher-{accelerator.process_index}"
+        for first in range(0, len(missing), size):
+            paths = missing[first : first + size]
             scratch.mkdir(exist_ok=True)
-            hidden_states = teacher.hidden_states(
-                [window for _, window in work], scratch, self._accelerator.is_main_process
-            )
-            for (path, window), hidden in zip(work, hidden_states, strict=True):
+            states = teacher.hidden_states([windows[path] for path in paths], scratch, accelerator.is_main_process)
+            for path, hidden in zip(paths, states, strict=True):
                 with replacing(path) as file:  # normalized states are small, so fp16's finer steps are safe
-                    save_file({"ids": window.ids.contiguous(), "hidden": hidden.half().cpu()}, file)
+                    save_file({"ids": windows[path].ids.contiguous(), "hidden": hidden.half().cpu()}, file)
             shutil.rmtree(scratch)
-        self._accelerator.wait_for_everyone()
+        accelerator.wait_for_everyone()
 
     def _path(self, name: str, number: int) -> Path:
         return self._folder / f"{name}-{number}.safetensors"

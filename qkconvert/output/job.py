@@ -60,9 +60,9 @@ class Job(Result):
 
     def _flags(self) -> dict[str, Any]:
         flags = dict(self.asked.get("options", {}))
-        for key in ("recipe", "data", "tokens"):
-            if self.asked.get(key) is not None:
-                flags[key] = self.asked[key]
+        for key, value in self.asked.items():
+            if key not in ("options", RECIPE_KEYS) and value is not None:
+                flags[key] = value
         return flags
 
     @property

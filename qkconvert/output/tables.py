@@ -2,7 +2,7 @@
 
 from ..families.runtimes import verdict
 from ..results.inspection import Inspection
-from ..results.plan import Plan
+from ..results.plan import Plan, PlannedHealing
 from ..results.record import AddedBias, Checked, Cooling, LayerCooling, Report, short
 from ..results.verification import Verification
 
@@ -22,6 +22,7 @@ def plan_rows(plan: Plan) -> Rows:
         ("Output", f"{plan.out} ({plan.architecture})"),
         ("Text", f"{text.tokens:,} tokens in {text.windows:,} windows, from {origin}; digest {text.digest}"),
         ("Sample", repr(plan.sample)),
+        *(_healing_rows(plan.healing) if plan.healing else []),
         ("Download", gigabytes(plan.download_bytes)),
         ("Disk", f"{gigabytes(plan.disk_bytes)} of {gigabytes(plan.disk_free_bytes)} free"),
         (
@@ -30,6 +31,13 @@ def plan_rows(plan: Plan) -> Rows:
         ),
         *((runtime, verdict(runtime, problems)) for runtime, problems in plan.runtime_problems.items()),
     ]
+
+
+def _healing_rows(healing: PlannedHealing) -> Rows:
+    recipe = healing.recipe
+    steps = f"{healing.steps:,} steps of {recipe.batch_windows * recipe.seq_len:,} tokens"
+    optimizer = f"{recipe.optimizer.title()} at a peak learning rate of {recipe.learning_rate:.3g}"
+    return [("Healing", f"{steps}; LoRA of rank {recipe.rank}; {optimizer}")]
 
 
 def fidelity_rows(result: Checked) -> Rows:

@@ -1,7 +1,13 @@
 """What a job would do: the result of a dry run."""
 
+from ..options import Recipe
 from .base import Result
 from .record import TextUsed
+
+
+class PlannedHealing(Result):
+    recipe: Recipe  # with every key, as it applies to this model
+    steps: int
 
 
 class Plan(Result):
@@ -20,3 +26,4 @@ class Plan(Result):
     memory_free_bytes: int
     runtime_problems: dict[str, list[str]]
     warnings: list[str]
+    healing: PlannedHealing | None = None

@@ -22,7 +22,7 @@ from ..families.runtimes import runtime_problems, where_it_runs
 from ..families.translation import converted_fields
 from ..files import read_json
 from ..healing.healer import Healer
-from ..healing.launch import accelerator_on
+from ..healing.launch import Trackers, accelerator_on, tracker_names
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
 from ..images.selection import selector_for
@@ -56,6 +56,7 @@ def convert(
     seq_len: int | None = None,
     heal: bool = False,
     recipe: Name | None = None,
+    log_with: Trackers = (),
     max_kl: float | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
@@ -75,6 +76,8 @@ def convert(
     healing = load_recipe(recipe) if heal or recipe is not None else None
     if healing and os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("Conversion runs in one process.", "Convert first, then launch `heal` on the result.")
+    if tracker_names(log_with) and not healing:
+        raise InputError("--log-with logs the steps of healing.", "Add --heal, or leave it out.")
     device = choose_device(device)
     opening: dict[str, Any] = {"revision": revision, "tokenizer": tokenizer, "config": config}
     opening["trust_remote_code"] = trust_remote_code
@@ -84,12 +87,10 @@ def convert(
         checkpoint = checkpoint.for_dry_run() if dry_run else checkpoint
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
-        healing_plan = (
-            HealingPlan.plan(checkpoint, healing, recipe, options.data, None, data_dtype) if healing else None
-        )
+        healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options) if healing else None
         work = _Work(checkpoint, options, corpus, device, healing_plan, str(out))
 
-        plan = work.plan(path)
+        plan = work.plan(path).model_copy(update={"healing": healing_plan and healing_plan.training})
         for warning in plan.warnings:
             warn(warning)
         if dry_run:
@@ -100,7 +101,7 @@ def convert(
         fetch_auxiliary_files(checkpoint)
         with staged(path, work.job(healing_plan), overwrite) as stage:
             if healing_plan:
-                report = work.write_healed(stage, healing_plan, plan.warnings)
+                report = work.write_healed(stage, healing_plan, plan.warnings, log_with, path)
             else:
                 report, run = work.write(stage, plan.warnings)
                 run.write_weights(stage.files)
@@ -176,14 +177,16 @@ class _Work:
         write_the_rest(stage.files, source, converted.fields, report)
         return report, run
 
-    def write_healed(self, stage: Stage, healing_plan: HealingPlan, warnings: list[str]) -> Report:
+    def write_healed(
+        self, stage: Stage, healing_plan: HealingPlan, warnings: list[str], log_with: Trackers, out: Path
+    ) -> Report:
         unhealed = stage.state / "unhealed"
         if not unhealed.exists():
             with staged(unhealed, self.job(healing_plan=None), overwrite=False) as inner:
                 self.write(inner, warnings)
         student = open_checkpoint(unhealed, "converted", trust_remote_code=self.source.trust_remote_code)
         healer = Healer(student, self.source, healing_plan, stage)
-        with accelerator_on(self.device, (), unhealed) as accelerator:
+        with accelerator_on(self.device, log_with, out) as accelerator:
             history = healer.train(accelerator)
         report = healer.write(history, self.options, self.device, base=None)
         run = self.run_into(student.architecture)

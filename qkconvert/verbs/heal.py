@@ -1,6 +1,5 @@
 """Remove what error is left in a converted model."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors
 from ..errors import InputError
 from ..healing.healer import Healer
-from ..healing.launch import accelerator_on, tracking
+from ..healing.launch import Trackers, accelerator_on
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
 from ..options import DataDtype, TextOptions
@@ -40,7 +39,7 @@ def heal(
     tokens: int | None = None,
     teacher: Name | None = None,
     max_kl: float | None = None,
-    log_with: str | Sequence[str] = (),
+    log_with: Trackers = (),
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
     overwrite: bool = False,
@@ -58,11 +57,13 @@ def heal(
         student = open_checkpoint(model, "converted", trust_remote_code=trust_remote_code)
         source = _open_teacher(student, teacher)
         path = check_out(out, *student.folders, *source.folders, options.data, overwrite=overwrite)
-        healing_plan = HealingPlan.plan(source, settings, recipe, options.data, tokens, data_dtype)
+        healing_plan = HealingPlan.plan(source, settings, recipe, options, tokens)
         with accelerator_on(device, log_with, path) as accelerator:
-            plan, is_main = _plan(student, healing_plan, path, accelerator), accelerator.is_main_process
-            for warning in plan.warnings if is_main else ():
-                warn(warning)
+            is_main = accelerator.is_main_process
+            plan = _plan(student, healing_plan, path, accelerator)
+            if is_main:
+                for warning in plan.warnings:
+                    warn(warning)
             if dry_run:
                 return plan if is_main else None
 
@@ -75,8 +76,7 @@ def heal(
             with staged(path, job, overwrite) if is_main else nullcontext():
                 accelerator.wait_for_everyone()
                 healer = Healer(student, source, healing_plan, stage)
-                with tracking(accelerator, healing_plan.recipe):
-                    history = healer.train(accelerator)
+                history = healer.train(accelerator)
                 report = healer.write(history, options, accelerator.device, base=student.name) if is_main else None
     if report:
         say(f"Wrote {out}")
@@ -84,16 +84,23 @@ def heal(
 
 
 def _plan(student: Checkpoint, healing_plan: HealingPlan, out: Path, accelerator: Accelerator) -> Plan:
-    device, processes = accelerator.device, accelerator.num_processes
-    memory = healing_plan.memory_bytes(student, device) // (processes if accelerator.is_fsdp2 else 1)
-    sizes = {"memory_bytes": memory, "scratch_bytes": healing_plan.scratch_bytes(student, processes)}
-    return make_plan(
-        student, student.raw_config, healing_plan.corpus, out, device, warnings=healing_plan.corpus.warnings, **sizes
+    shards = accelerator.num_processes if accelerator.is_fsdp2 else 1
+    plan = make_plan(
+        student,
+        student.raw_config,
+        healing_plan.corpus,
+        out,
+        accelerator.device,
+        memory_bytes=healing_plan.memory_bytes(student, accelerator.device) // shards,
+        scratch_bytes=healing_plan.scratch_bytes(student, accelerator.num_processes),
+        warnings=healing_plan.corpus.warnings,
     )
+    return plan.model_copy(update={"healing": healing_plan.training})
 
 
 def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:
-    record, trust = student.record(), {"trust_remote_code": student.trust_remote_code}
+    record = student.record()
+    trust = {"trust_remote_code": student.trust_remote_code}
     if given is not None:
         teacher = open_source_of(student, record, given, **trust)
     elif record is None:
@@ -103,8 +110,9 @@ def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:
             teacher = open_recorded_source(student, record, **trust)
         except InputError as error:
             raise InputError(f"The recorded source can't be opened. {error}", _NAME_IT) from error
-    difference = next(iter(changed_settings(teacher, student)), None)
-    if difference := difference or tokenizer_difference(teacher.tokenizer, student.tokenizer, ids_only=True):
+    settings = changed_settings(teacher, student)
+    difference = settings[0] if settings else tokenizer_difference(teacher.tokenizer, student.tokenizer, ids_only=True)
+    if difference:
         raise InputError(f"{student.name} and the teacher {teacher.name} differ in {difference}.", _NAME_IT)
     return teacher
 
