@@ -115,12 +115,15 @@ STOPPED = {
     "stopped-heal": ("heal", V030 / "converted", "--teacher", V1 / "source"),
     "stopped-convert-heal": ("convert", V1 / "source", "--tokens", 1024),
 }
+OLD_DEFAULTS = ("--no-bias", "--max-logit", "none")
 
 
-@pytest.mark.parametrize("name", STOPPED)
-def test_a_run_that_0_3_0_began_ends_as_it_would_have(tmp_path, out, steps, cli, name):
+@pytest.mark.parametrize(
+    ("name", "flags"), [("stopped-heal", ()), ("stopped-convert-heal", ()), ("stopped-convert-heal", OLD_DEFAULTS)]
+)
+def test_a_run_that_0_3_0_began_ends_as_it_would_have(tmp_path, out, steps, cli, name, flags):
     shutil.copytree(V030 / name, tmp_path / "out.partial")
-    code, stdout, stderr = cli(*STOPPED[name], "--out", out, "--recipe", V030 / "recipe.yaml", "--json")
+    code, stdout, stderr = cli(*STOPPED[name], *flags, "--out", out, "--recipe", V030 / "recipe.yaml", "--json")
     assert (code, len(steps), "Starting again" in stderr) == (0, 4, False)
     found, whole = json.loads(stdout), json.loads((V030 / "qkconvert.json").read_text())
     assert found["healing"][0]["kl_by_step"] == pytest.approx(whole["healing"][0]["kl_by_step"], rel=1e-3)

@@ -252,6 +252,8 @@ def shareable(report: Report) -> Report:
 def read_record(path: Path) -> Report:
     content = read_json(path)
     refuse_newer(content.get("format_version"), str(path))
+    if isinstance(options := content.get("options"), dict):
+        options.setdefault("bias", False)  # there was none until there was a key for it
     try:
         return Report.model_validate(content)
     except ValidationError as error:
