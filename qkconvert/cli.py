@@ -41,6 +41,9 @@ Device = Annotated[str | None, Option(metavar="D", help="Such as cpu or cuda:1. 
 Revision = Annotated[str | None, Option(metavar="R", help="The hub model's branch, tag or commit.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the tokenizer's own code, if it has any.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qkconvert.")]
+AllowStateLoss = Annotated[
+    bool, Option("--allow-state-loss", help="Go on even if part of a checkpoint's training state would be lost.")
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Check the input and print the plan. Writes nothing.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Take the tokenizer from here, if the source has none.")]
 Config = Annotated[str | None, Option(metavar="MODEL", help="Take config.json from here, if the source has none.")]
@@ -100,6 +103,7 @@ def convert(
     tokenizer: Tokenizer = None,
     config: Config = None,
     trust_remote_code: Trust = False,
+    allow_state_loss: AllowStateLoss = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     json: Json = False,

@@ -1,9 +1,13 @@
 """Short training runs of tiny models, to convert and resume."""
 
+from argparse import Namespace
+
 import tiny
 import torch
 import transformers
 from transformers import Trainer, TrainingArguments
+
+import qkconvert
 
 SAVED, STEPS = 3, 5
 IDS = torch.randint(2, 258, (40, 24), generator=torch.Generator().manual_seed(0))
@@ -88,3 +92,20 @@ def resume_and_compare(model, folder, cls=Trainer, convert=tiny.convert, **argum
     assert torch.equal(after.random_state, before.random_state)
     torch.testing.assert_close(after.weights, dict(tiny.load(folder / "out").named_parameters()), rtol=0, atol=0)
     return report, second
+
+
+def run_printed(lines, old_folder, **arguments):
+    """Run a Trainer's script with the printed lines in the place of its own. Returns the steps that it took."""
+
+    class Steps(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            taken.append(state.global_step)
+
+    taken, first = [], next(i for i, line in enumerate(lines) if line.startswith("trainer."))
+    names = {"transformers": transformers, "qkconvert": qkconvert, "training_args": Namespace(output_dir=old_folder)}
+    names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
+    exec("\n".join(lines[:first]), names)
+    names["trainer"] = trainer(names["model"], names["training_args"].output_dir, **arguments)
+    names["trainer"].add_callback(Steps())
+    exec("\n".join(lines[first:]), names)
+    return taken

@@ -226,7 +226,7 @@ def test_every_command_refuses_a_faulty_source(source, converted_of, out, refuse
 
 LAYOUTS = {
     "model_world_size_2_rank_0.pt": "verl.model_merger",
-    "__0_0.distcp": "accelerate merge-weights",
+    "__0_0.distcp": "hidden .metadata",
     "model-rank0.safetensors": "one for each rank",
     "consolidated.00.pth": "Meta's or Mistral's own format",
     "model-00001-of-00002.safetensors": "without their index",

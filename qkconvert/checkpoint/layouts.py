@@ -6,6 +6,7 @@ from ..errors import InputError
 from ..families.refusals import UNQUANTIZED
 from ..files import RESTORE
 from .location import Location
+from .sharded import GATHER_NODES
 
 ZERO_TO_FP32 = "Gather them with `python zero_to_fp32.py . DIR` in the checkpoint's folder."
 THEN_PASS = "Then pass DIR, giving --config and --tokenizer the model that the run began from if DIR lacks those."
@@ -18,9 +19,13 @@ _LAYOUTS = {  # a file's name: what it shows, and the remedy
         f"{_MERGE} `python -m verl.model_merger merge --backend fsdp --local_dir FOLDER --target_dir DIR`. {THEN_PASS}",
     ),
     r".*_model_states\.pt": ("DeepSpeed's partitions of the weights", "Download the checkpoint, and pass its folder."),
-    r"(?!optimizer)([^/]+/)?[^/]*\.distcp": (
-        "the shards of a distributed checkpoint",
-        f"{_MERGE} `accelerate merge-weights SHARDS_FOLDER DIR`, or with your trainer's export script. {THEN_PASS}",
+    r"(?!optimizer)([^/]*[^/\d]/|pytorch_model_fsdp_0/)?[^/]*\.distcp": (
+        "a distributed checkpoint that is on the hub, lacks its index or has no model in it",
+        f"{GATHER_NODES} If the model was saved apart, put it in that folder too.",
+    ),
+    r"([^/]+/)?[^/]*\d/[^/]*\.distcp": (
+        "the checkpoints of a run",
+        "Pass one of them, or give the whole folder to `qkconvert rescue`.",
     ),
     r"(?!optim|rng)[^/]*rank[-_]?\d+[^/]*(/model[^/]*)?\.(pt|pth|bin|safetensors)": (
         "shards, one for each rank",

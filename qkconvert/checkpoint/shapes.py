@@ -15,6 +15,11 @@ from .weights import FLOATS, Entry
 _MISMATCH = "Use the config.json that was saved with these weights."
 _QUANTIZERS = re.compile(r"\.(qweight|qzeros|weight_(packed|scale(_inv)?)|scales|absmax|SCB)$")
 _PEFT = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|original_module)\.")
+_TORCHTITAN = re.compile(r"(^|\.)(tok_embeddings|attention\.wq)\.weight$")
+_FROM_TORCHTITAN = (
+    "Export it in transformers' names: in torchtitan, run scripts/checkpoint_conversion/convert_to_hf.py, and pass "
+    "the result with --config and --tokenizer. That has no optimizer, so the run needs a new warm-up."
+)
 _GATHER_FSDP = "Save it again with FSDP's FULL_STATE_DICT, which gathers the shards, and pass that."
 
 
@@ -38,6 +43,8 @@ def check_saved_whole(name: str, stored: Mapping[str, Entry]) -> None:
             cause = f"{name} is the whole state dict of a PeftModel, with its LoRA weights unmerged ({entry.key})."
             remedy = "Load it into that PeftModel, merge with merge_and_unload, and save that with save_pretrained."
             raise InputError(cause, f"{remedy} Or pass the adapter that the PeftModel's own save_pretrained writes.")
+        if _TORCHTITAN.search(entry.key):
+            raise InputError(f"{name} has torchtitan's or Meta's own tensor names ({entry.key}).", _FROM_TORCHTITAN)
         if "flat_param" in entry.key:
             raise InputError(f"{name} holds FSDP's flattened shards ({entry.key}).", _GATHER_FSDP)
     check_gathered(name, [entry for key, entry in stored.items() if key.endswith("_proj.weight")], stored.values())

@@ -1,23 +1,27 @@
-"""A folder of torch.distributed.checkpoint, as FSDP saves one, read a tensor at a time and by one process.
+"""A folder of torch.distributed.checkpoint, read a tensor at a time and by one process.
 
 torch's own loader unpickles the metadata and all plain values without limits, which can run code.
 """
 
-import io
 import math
 import pickle
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError, first_line
 from .lazy import Lazy
+from .location import Location
+from .pickles import read_pickle
 
-FSDP_FULL, FSDP_SHARDED = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"  # the weights, as accelerate names them
+Keys = tuple[Any, ...]  # the way to a value in nested dicts and lists, such as ("optimizer", "param_groups", 0)
+
 METADATA_FILE = ".metadata"
+GATHER_NODES = f"Gather the files of every node in that folder, with the hidden {METADATA_FILE}."
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
         "Metadata",
@@ -44,64 +48,105 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read_sharded(folder: Path) -> dict[str, Any]:
-    """The dict that was saved, with a `Lazy` for each tensor."""
-    from torch.distributed.checkpoint._nested_dict import unflatten_state_dict  # slow to import, and seldom needed
+class Layout(NamedTuple):
+    """What a writer needs to save the like of a distributed checkpoint."""
 
+    values: set[Keys]  # those that were saved whole, though they may be dicts or lists
+    chunks: int  # the most pieces that any tensor was cut into
+
+
+class Sharded(NamedTuple):
+    content: dict[str, Any]  # the dict that was saved, with a `Lazy` for each tensor
+    layout: Layout
+    files: list[str]
+
+
+def read_sharded(location: Location, metadata_file: str) -> Sharded:
+    """`metadata_file` is the path of its .metadata within `location`."""
+    folder = PurePosixPath(metadata_file).parent
     try:
-        with (folder / METADATA_FILE).open("rb") as file:
-            metadata = _MetadataUnpickler(file).load()
-        pieces: dict[str, dict[Any, Any]] = {key: {} for key in metadata.state_dict_metadata}
-        for index, place in metadata.storage_data.items():
-            _check_place(folder, place)
-            pieces[index.fqn][index.offset] = place
-        flat = {key: _value(folder, key, entry, pieces[key]) for key, entry in metadata.state_dict_metadata.items()}
-        return unflatten_state_dict(flat, metadata.planner_data)
+        return _Folder(location, folder).read()
     except Exception as error:  # unpickling can raise anything
-        raise _damaged(folder, error) from error
+        cause = f"Can't read the distributed checkpoint {location.folder / folder}: {first_line(error)}."
+        raise InputError(cause, GATHER_NODES) from error
 
 
-def read_sharded_weights(folder: Path) -> dict[str, Lazy]:
-    weights = read_sharded(folder).get("model")
-    if not isinstance(weights, dict) or not all(isinstance(value, Lazy) for value in weights.values()):
-        raise InputError(f"{folder} holds no named tensors under 'model'.", "Save the model with save_pretrained.")
-    return weights
+class _Folder:
+    def __init__(self, location: Location, folder: PurePosixPath) -> None:
+        self._location, self._folder = location, folder
+        self._files = {str(folder / METADATA_FILE)}
+
+    def read(self) -> Sharded:
+        with self._location.fetch(str(self._folder / METADATA_FILE)).open("rb") as file:
+            metadata = _MetadataUnpickler(file).load()
+        places: dict[str, dict[Any, Any]] = {name: {} for name in metadata.state_dict_metadata}
+        for index, place in metadata.storage_data.items():
+            self._check(place)
+            places[index.fqn][index.offset] = place
+        keys = {name: tuple((metadata.planner_data or {}).get(name, [name])) for name in places}
+        values = {}
+        for name, entry in metadata.state_dict_metadata.items():
+            values[keys[name]] = self._value(name, entry, places[name])
+        layout = Layout(set(values), max(map(len, places.values()), default=1))
+        return Sharded(_nested(values), layout, sorted(self._files))
+
+    def _check(self, place: Any) -> None:
+        file = str(self._folder / place.relative_path)
+        if PurePosixPath(file).parent != self._folder:
+            raise ValueError(f"{place.relative_path} is outside the folder")
+        if self._location.sizes.get(file, -1) < place.offset + place.length:
+            raise ValueError(f"{place.relative_path} is missing or truncated")
+        if place.transform_descriptors:
+            raise ValueError(f"it was saved through {place.transform_descriptors[0]}")
+        if file not in self._files:
+            self._files.add(file)
+            self._location.fetch(file)  # so that a change from now on is noticed
+
+    def _value(self, name: str, entry: Any, places: dict[Any, Any]) -> Any:
+        if not hasattr(entry, "chunks"):
+            return self._piece(places[None])
+        chunks = [chunk for chunk in entry.chunks if math.prod(chunk.sizes) and chunk.offsets in places]
+        if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(entry.size):
+            raise ValueError(f"the pieces of {name} don't add up to the whole")
+        if all(chunk.sizes[1:] == entry.size[1:] for chunk in chunks):
+            return Lazy.streamed(entry.size, entry.properties.dtype, partial(self._stream_rows, chunks, places))
+        return Lazy(entry.size, entry.properties.dtype, partial(self._join, entry, chunks, places))
+
+    def _stream_rows(self, chunks: list[Any], places: dict[Any, Any], start: int, stop: int) -> Iterator[Tensor]:
+        """For a tensor that was cut by rows alone, as FSDP cuts them."""
+        offset = 0
+        for chunk in sorted(chunks, key=lambda chunk: chunk.offsets):
+            numel = math.prod(chunk.sizes)
+            if offset < stop and start < offset + numel:
+                yield from self._chunk(chunk, places).pieces(max(start - offset, 0), min(stop - offset, numel))
+            offset += numel
+
+    def _join(self, entry: Any, chunks: list[Any], places: dict[Any, Any]) -> Tensor:
+        whole = torch.empty(entry.size, dtype=entry.properties.dtype)
+        for chunk in chunks:
+            part = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+            whole[part] = self._chunk(chunk, places).load()
+        return whole
+
+    def _chunk(self, chunk: Any, places: dict[Any, Any]) -> Lazy:
+        place = places[chunk.offsets]
+        piece = self._piece(place)
+        if not isinstance(piece, Lazy) or piece.shape != chunk.sizes:
+            cause = f"{place.relative_path} in {self._location.name} is not what its {METADATA_FILE} describes."
+            raise InputError(cause, GATHER_NODES)
+        return piece
+
+    def _piece(self, place: Any) -> Any:
+        return read_pickle(self._location.fetch(str(self._folder / place.relative_path)), place.offset, place.length)
 
 
-def _check_place(folder: Path, place: Any) -> None:
-    path = folder / place.relative_path
-    if path.parent != folder:
-        raise ValueError(f"{place.relative_path} is outside the folder")
-    if not path.is_file() or path.stat().st_size < place.offset + place.length:
-        raise ValueError(f"{path.name} is missing or truncated")
-
-
-def _value(folder: Path, key: str, entry: Any, pieces: dict[Any, Any]) -> Any:
-    if not hasattr(entry, "chunks"):
-        return _read_piece(folder, pieces[None])
-    if sum(math.prod(chunk.sizes) for chunk in entry.chunks if chunk.offsets in pieces) != math.prod(entry.size):
-        raise ValueError(f"the pieces of {key} don't add up to the whole")
-    return Lazy(entry.size, entry.properties.dtype, partial(_join, folder, entry, pieces))
-
-
-def _join(folder: Path, entry: Any, pieces: dict[Any, Any]) -> Tensor:
-    whole = torch.empty(entry.size, dtype=entry.properties.dtype)
-    try:
-        for chunk in entry.chunks:
-            if math.prod(chunk.sizes):
-                part = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
-                whole[part] = _read_piece(folder, pieces[chunk.offsets]).detach()
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise _damaged(folder, error) from error
-    return whole
-
-
-def _read_piece(folder: Path, place: Any) -> Any:
-    with (folder / place.relative_path).open("rb") as file:
-        file.seek(place.offset)
-        return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
-
-
-def _damaged(folder: Path, error: Exception) -> InputError:
-    remedy = f"Gather the files of every node in that folder, with the hidden {METADATA_FILE}."
-    return InputError(f"Can't read the sharded checkpoint {folder}: {first_line(error)}.", remedy)
+def _nested(values: dict[Keys, Any]) -> Any:
+    """The dicts and lists that lead to these values. A list's keys are numbers, and a dict's are always strings."""
+    if () in values:
+        return values[()]
+    children: dict[Any, dict[Keys, Any]] = {}
+    for keys, value in values.items():
+        children.setdefault(keys[0], {})[keys[1:]] = value
+    if children and all(isinstance(key, int) for key in children):
+        return [_nested(children.get(index, {})) for index in range(max(children) + 1)]
+    return {key: _nested(child) for key, child in children.items()}

@@ -17,13 +17,12 @@ from .layouts import refuse_other_layouts
 from .lazy import Lazy, Spec
 from .location import Location
 from .pickles import read_pickle
-from .sharded import FSDP_FULL, FSDP_SHARDED, METADATA_FILE, read_sharded_weights
+from .saves import FSDP_FULL, Save, find_weights, save_files
 from .tensors import BLOCK_ROWS, Tensors
 from .zero.files import has_zero_files
 
 # In the order in which transformers prefers them.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_SHARDED = f"{FSDP_SHARDED}/{METADATA_FILE}"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
@@ -117,8 +116,9 @@ class Weights(Tensors):
             raise _damaged(path, error) from error
 
     def _read_lazily(self, file: str) -> dict[str, Lazy]:
-        if file == _SHARDED:
-            return read_sharded_weights(self.location.folder / FSDP_SHARDED)
+        if self.entry_file is None and file in save_files(self.location):
+            save = Save.read(self.location, file)
+            return save.tensors_at(save.models[0])
         path = self.location.fetch(file)
         try:
             tensors = read_pickle(path)
@@ -133,10 +133,10 @@ def weight_files(location: Location, entry_file: str | None) -> tuple[list[str],
     """The files that hold the weights, and the tensors that an index promises."""
     candidates = [entry_file] if entry_file else [*ENTRY_FILES, FSDP_FULL]
     entry = next((file for file in candidates if file in location.sizes), None)
-    if entry is None and not location.repo and (location.folder / FSDP_SHARDED).is_dir():
-        return [_SHARDED], set()
     if entry is None and not location.repo and has_zero_files(location):
         return [], set()  # zero/weights.py lists them
+    if entry is None and (save := find_weights(location)):
+        return [save.file], set()
     if entry is None:
         raise _no_weights(location)
     if not entry.endswith(".json"):

@@ -7,10 +7,11 @@ from .tables import Rows
 def resume_rows(resume: Resumption | None) -> Rows:
     if resume is None:
         return []
-    return [
-        (f"Carried from step {resume.step:,}" if resume.step else "Carried", ", ".join(resume.carried) or "nothing")
-    ]
+    label = f"Carried from step {resume.step:,}" if resume.step else "Carried"
+    rows = [(label, ", ".join(resume.carried) or "nothing: the output is the model alone")]
+    return rows + [("Lost", f"{lost.what}: {lost.cause}") for lost in resume.lost]
 
 
 def resume_instructions(resume: Resumption) -> list[str]:
-    return ["", "To continue training:", "", *(f"    {line}" for line in resume.script)]
+    heading = "To continue training:" if resume.resumes else "To start a new run from it, with a warm-up:"
+    return ["", heading, "", *(f"    {line}" for line in resume.script)]

@@ -1,171 +1,210 @@
-"""The training state that lies beside a checkpoint's weights: what there is, what can be carried, and writing it."""
+"""Carry a checkpoint's training state over to the converted model: what can be, what would be lost, and writing it."""
 
 import re
 import shutil
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from functools import partial
+from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from ..checkpoint.folder import Checkpoint
-from ..checkpoint.training_state import CannotCarry
+from ..checkpoint.saves import OTHER_MODEL
+from ..checkpoint.training_state import CannotCarry, TrainingState
 from ..engine.conversion import Converted
+from ..errors import InputError
 from ..families.architecture import Architecture
-from ..files import read_json, write_json
-from ..results.resumption import Resumption, SavedBy
+from ..files import write_json
+from ..results.resumption import PART_NAMES, Lost, Part, Resumption
 from .carry import Carry, Hints
+from .contents import TRAINER_STATE, Contents
 from .formats import Format
-from .formats.torch_optim import FsdpSharded, TorchSave
+from .formats.saves import Saves
 from .formats.zero import Zero
 from .param_mapping import ParamMapping
-from .script import script_lines
-from .weights import read_state_dict, resume_files, write_resume_files
+from .script import Script
+from .weights import read_state_dict, write_for_accelerate
 
-TRAINER_STATE = "trainer_state.json"
-_MAX_HISTORY_BYTES = 2**30  # that file may log every step of a run
-_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_0")
-_COPIED = {  # these say nothing of the parameters, so they are not even opened
-    "schedule": r"scheduler\.(pt|bin)",
-    "loss scale": r"scaler\.pt",
-    "random state": r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl",
-    "data loader": r"(sampler|dl_state_dict)(_\d+)?\.bin",
-    "registered objects": r"custom_checkpoint_\d+\.pkl",
-}
-_DEEPSPEED = r".*_(optim|model)_states\.pt"
-_LEFT = r"([^/]*optim[^/]*|scheduler_\d+|(pytorch_)?model_\d+)\.(pt|pth|bin|safetensors)|optimizer_\d+/\.metadata"
+ACCEPT_FLAG = "--allow-state-loss"
+# Without any other part, a trainer could resume from the rest wrongly and say nothing. Then none of it is written.
+_DISPENSABLE: set[Part] = {"random_state", "loss_scale", "data_loader", "weight_copies"}
+_STATE_ON_THE_HUB = re.compile(r"optimizer(\.pt|\.bin|_0/.*)|.*_optim_states\.pt")
 _DECAYED = (
     "The optimizer decays the model's norms, so it will decay the new gains too, which flattens attention. To "
     "spare them, load the checkpoint in your script and call qkconvert.patch(..., optimizer=optimizer) instead."
 )
-_CUSTOM = (
-    "The objects registered with accelerate are copied as they are. If one holds weights, as an EMA does, reset it."
-)
+
+
+class _Plan(NamedTuple):
+    format: Format  # of the optimizers
+    saves: Saves  # the same, or else what lies beside DeepSpeed's files
+    state: TrainingState
+    carry: Carry
 
 
 class SavedRun:
-    """What transformers' Trainer, accelerate's `save_state` or a script's own `torch.save` left in a folder."""
+    """The plan for the state beside a checkpoint's weights. Making it reads no large tensor."""
 
-    def __init__(self, source: Checkpoint, target: Architecture, out: str) -> None:
-        self._source, self._target, self._out, self._folder = source, target, out, source.location.folder
-        self._entries = {file.partition("/")[0] for file in source.location.sizes}
-        self._optimizer_file = next((name for name in _OPTIMIZERS if name in self._entries), None)
+    def __init__(self, source: Checkpoint, target: Architecture, out: str, heals: bool = False) -> None:
+        self._source, self._target, self._out = source, target, out
         self._mapping = ParamMapping(source.architecture, target)
-        self._format: Format | None = None
-        self._carry: Carry | None = None
-        self.warnings: list[str] = []
-        self.exists = bool(self._optimizer_file or self._files(_DEEPSPEED) or self._files(_COPIED["random state"]))
-        if self.exists and source.location.repo:  # several times the model, which few who name a repository want
-            self.exists = False
-            self.warnings.append("The training state on the hub is left there. To carry it, convert a downloaded copy.")
-        elif self.exists or (TRAINER_STATE in self._entries and not source.location.repo and self._is_unfinished):
-            self.exists = True
-            self._look_at_optimizer()
+        self._state_dict_in = partial(read_state_dict, source=source, target=target)
+        self._plan: _Plan | None = None
+        self.lost: list[Lost] = []
+        is_left = source.location.repo or source.adapter  # it is many times the model, or belongs to LoRA's weights
+        self._contents = None if is_left else Contents(source.location)
+        self.exists = bool(self._contents and self._contents.is_of_a_run)
+        if self._contents and self._contents.has_state:
+            self._plan = self._make_plan(self._contents, heals)
+
+    @property
+    def resumes(self) -> bool:
+        """Whether the output will be a checkpoint, and not the model alone."""
+        return self._plan is not None
+
+    @property
+    def state(self) -> TrainingState:
+        """The source's, as far as it is carried."""
+        return self._plan.state if self._plan else TrainingState([])
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = [f"The {lost.what} is lost: {lost.cause}. {lost.remedy}" for lost in self.lost]
+        if self._source.location.repo and any(map(_STATE_ON_THE_HUB.fullmatch, self._source.location.sizes)):
+            warnings.append("The training state on the hub is left there. To carry it, convert a downloaded copy.")
+        if not self._plan:
+            return warnings
+        if self._plan.carry.outcome.decays_gains:
+            warnings.append(_DECAYED)
+        if best := self._best_checkpoint():
+            warnings.append(
+                f"The run's best checkpoint, {best}, has no norms, so the resumed Trainer won't count it as its best. "
+                "Resume with the new output_dir that is printed at the end, where save_total_limit can't delete it."
+            )
+        return warnings
+
+    def refuse_losses(self) -> None:
+        if not self.lost:
+            return
+        causes = " ".join(f"The {lost.what} would be lost: {lost.cause}. {lost.remedy}" for lost in self.lost)
+        rest = "to carry the rest" if self.resumes else "to convert the model alone"
+        raise InputError(causes, f"Or pass {ACCEPT_FLAG} {rest}.")
 
     @property
     def disk_bytes(self) -> int:
         """What `write_state` and `write_weights` add to the output."""
-        small = sum(self._source.location.sizes[file] for file in self._copied())
-        copies = len(resume_files(self._entries, self._saved_by)) if self.exists else 0
-        return small + sum(self._tensor_bytes()) + copies * self._source.weights.nbytes
+        if not self._contents or not self._plan:
+            return 0
+        files = [*self._contents.opaque, *self._contents.deepspeed_files]
+        files += [file for save in self._contents.saves for file in save.files]
+        stored = sum(self._source.location.sizes[file] for file in set(files))
+        return stored + (self._source.weights.nbytes if self._needs_pickle else 0)
 
     @property
     def memory_bytes(self) -> int:
-        return 3 * max(self._tensor_bytes(), default=0)  # as it is read, changed and written
-
-    def write_state(self, folder: Path, converted: Converted) -> None:
-        self._write_counters(folder)
-        if self._format and self._carry:
-            self._format.write(self._carry.apply(converted), folder)
-
-    def copy_state(self, written: Path, folder: Path) -> None:
-        """From a folder that `write_state` filled."""
-        self._write_counters(folder)
-        if self._carry and (name := self._optimizer_file):
-            (shutil.copytree if (written / name).is_dir() else shutil.copyfile)(written / name, folder / name)
-
-    def write_weights(self, folder: Path) -> None:
-        """The copies that FSDP and accelerate resume from. Call this once the ordinary files are written."""
-        if self.exists:
-            write_resume_files(folder, resume_files(self._entries, self._saved_by), self._source, self._target)
+        sizes = self._plan.carry.tensor_bytes() if self._plan else []
+        return 3 * max(sizes, default=0)  # as it is read, changed and written
 
     def summary(self) -> Resumption | None:
-        if not self.exists:
+        if not self._contents or not self.exists:
             return None
-        carried = ["step and place in the data"] * (self._saved_by == "trainer")
-        carried += ["optimizer's moments"] * bool(self._carry and self._carry.outcome.carried)
-        carried += [part for part, pattern in _COPIED.items() if self._files(pattern)]
+        parts = self._parts(self._contents)
         return Resumption(
-            saved_by=self._saved_by,
-            step=self._step,
-            carried=[part for part in carried if self._carry or part != "schedule"],
-            script=script_lines(self._source.architecture, self._target, self._out, self._saved_by, self._can_resume),
+            saved_by=self._contents.saved_by,
+            step=self._contents.step,
+            carried=[PART_NAMES[part] for part in parts],
+            script=self.script.for_folder(self._out),
+            parts=parts,
+            optimizers=self._plan.carry.outcome.optimizers if self._plan else [],
+            lost=self.lost,
         )
 
-    def _look_at_optimizer(self) -> None:
+    @property
+    def script(self) -> Script:
+        saved_by = self._contents.saved_by if self._contents else "script"
+        return Script(self._source.architecture, self._target, saved_by, self.resumes)
+
+    def write_state(self, folder: Path, converted: Converted) -> None:
+        """Call this once `folder` holds the converted weights."""
+        if not self._plan:
+            return
+        self._plan.format.write(self._plan.carry.apply(converted), folder)
+        if self._plan.format is not self._plan.saves:
+            self._plan.saves.write(TrainingState([]), folder)
+        self._write_notes(folder)
+
+    def copy_state(self, written: Path, folder: Path) -> None:
+        """From a folder that `write_state` filled, to one that holds the same model after healing."""
+        if self._plan:
+            self._plan.saves.copy(written, folder)
+            self._write_notes(folder)
+
+    def write_weights(self, folder: Path) -> None:
+        """The copy that accelerate resumes from. Call this once the ordinary files are written."""
+        if self._needs_pickle:
+            write_for_accelerate(folder, self._state_dict_in(folder))
+
+    def _make_plan(self, contents: Contents, heals: bool) -> _Plan | None:
+        self.lost += contents.damage
+        if any(lost.part not in _DISPENSABLE for lost in self.lost):
+            return None
         try:
-            self._format = self._find_format()
-            self._carry = Carry(self._format.read(), self._mapping, Hints(self._folder))
-            for restart in self._carry.outcome.restarts:
-                self.warnings.append(
-                    f"The optimizer's moments will start afresh: {restart.cause}. The rest is carried. {restart.remedy}"
-                )
-            if self._carry.outcome.decays_gains:
-                self.warnings.append(_DECAYED)
-        except CannotCarry as error:
-            then = "the run can't be resumed"
-            if self._can_resume and self._saved_by == "trainer":
-                then = "a resumed Trainer will start it and the learning rate's schedule from the beginning"
-            self.warnings.append(f"The optimizer is not carried, so {then}: {error.cause}. {error.remedy}")
-        if left := [file for file in self._files(_LEFT) if file.partition("/")[0] != self._optimizer_file]:
-            self.warnings.append(f"These are not carried: {', '.join(left[:8])}. Copy any that are another model's.")
-        if self._files(_COPIED["registered objects"]):
-            self.warnings.append(_CUSTOM)
+            plan = self._plan_optimizers(contents)
+            if heals and (plan.carry.outcome.masters or contents.deepspeed_files):
+                cause = "healing changes every weight, and the first step would bring back the master weights"
+                raise CannotCarry(cause, "Leave out --heal and --recipe.")
+        except (CannotCarry, InputError) as error:
+            self.lost.append(Lost(part="optimizer", cause=error.cause.rstrip("."), remedy=error.remedy))
+            return None
+        for restart in plan.carry.outcome.restarts:
+            lost = Lost(part="optimizer", cause=restart.cause, remedy=restart.remedy, parameters=restart.names)
+            self.lost.append(lost)
+        return plan
 
-    def _find_format(self) -> Format:
-        if self._optimizer_file:
-            path = self._folder / self._optimizer_file
-            return TorchSave(path) if path.suffix else FsdpSharded(path)
-        if self._files(_DEEPSPEED):
-            return Zero(self._source.location, partial(read_state_dict, source=self._source, target=self._target))
-        raise CannotCarry(f"the checkpoint has none of {', '.join(_OPTIMIZERS)}", "If another has, convert that one.")
+    def _plan_optimizers(self, contents: Contents) -> _Plan:
+        if contents.deepspeed_files:
+            return self._plan_with(contents, optimizers=0)
+        try:
+            return self._plan_with(contents, optimizers=None)
+        except CannotCarry:
+            if not any(map(OTHER_MODEL.fullmatch, contents.location.sizes)):
+                raise
+        return self._plan_with(contents, optimizers=1)  # the later ones are then the other models'
 
-    def _write_counters(self, folder: Path) -> None:
-        for file in self._copied():
-            shutil.copyfile(self._folder / file, folder / file)
-        if self.exists and self._saved_by == "trainer":
+    def _plan_with(self, contents: Contents, optimizers: int | None) -> _Plan:
+        saves = Saves(contents.saves, self._source, self._state_dict_in, optimizers)
+        format: Format = Zero(contents.location, self._state_dict_in) if contents.deepspeed_files else saves
+        state = format.read()
+        return _Plan(format, saves, state, Carry(state, self._mapping, Hints(contents.location.folder)))
+
+    def _parts(self, contents: Contents) -> list[Part]:
+        if not self._plan:
+            return []
+        parts, outcome = contents.parts(), self._plan.carry.outcome
+        if outcome.carried or (self._plan.state.optimizers and not outcome.restarts):
+            parts.add("optimizer")
+        if outcome.masters:
+            parts.add("master_weights")
+        if self._plan.saves.holds_model and not parts:  # a distributed checkpoint of the weights alone
+            parts.add("weight_copies")
+        return [part for part in PART_NAMES if part in parts]
+
+    @property
+    def _needs_pickle(self) -> bool:
+        if not self._plan or not self._contents or self._contents.saved_by != "accelerate":
+            return False
+        return not self._contents.deepspeed_files and not self._plan.saves.holds_model
+
+    def _best_checkpoint(self) -> str | None:
+        """Its name, unless the output is the first checkpoint of another run."""
+        if not self._contents or PurePath(self._out).name == f"checkpoint-{self._contents.step}":
+            return None
+        best = self._contents.trainer_state.get("best_model_checkpoint")
+        return PurePath(best).name if isinstance(best, str) else None
+
+    def _write_notes(self, folder: Path) -> None:
+        assert self._contents
+        for file in self._contents.opaque:
+            shutil.copyfile(self._source.location.fetch(file), folder / file)
+        if state := self._contents.trainer_state:
             # Or load_best_model_at_end would put the source's q and k under the new norms.
-            forgotten = {key: None for key in self._trainer_state if key.startswith("best_")}
-            write_json(folder / TRAINER_STATE, self._trainer_state | forgotten)
-
-    def _files(self, pattern: str) -> list[str]:
-        return [file for file in self._source.location.sizes if re.fullmatch(pattern, file)]
-
-    def _copied(self) -> list[str]:
-        return self._files("|".join(_COPIED.values())) if self.exists else []
-
-    def _tensor_bytes(self) -> list[int]:
-        return self._carry.tensor_bytes() if self._carry else []
-
-    @cached_property
-    def _trainer_state(self) -> dict[str, Any]:
-        return read_json(self._folder / TRAINER_STATE, _MAX_HISTORY_BYTES) if TRAINER_STATE in self._entries else {}
-
-    @property
-    def _step(self) -> int | None:
-        step = self._trainer_state.get("global_step")
-        return step if isinstance(step, int) else None
-
-    @property
-    def _is_unfinished(self) -> bool:
-        """A finished model is often saved with its log."""
-        last = self._trainer_state.get("max_steps")
-        return isinstance(last, int) and 0 < (self._step or 0) < last
-
-    @property
-    def _saved_by(self) -> SavedBy:
-        if TRAINER_STATE in self._entries:
-            return "trainer"
-        return "accelerate" if self._files(r"random_states_\d+\.pkl") else "script"
-
-    @property
-    def _can_resume(self) -> bool:
-        return bool(self._carry) or (self._saved_by == "trainer" and not self._files(_DEEPSPEED))
+            forgotten = {key: None for key in state if key.startswith("best_")}
+            write_json(folder / TRAINER_STATE, state | forgotten)

@@ -1,29 +1,68 @@
 """The lines of a training script that must change for the converted model."""
 
 import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
 
 from ..families.architecture import Architecture
 from ..results.resumption import SavedBy
 
+_TRAINERS_WATCH = "trainer.add_callback(qkconvert.LogitWatch())"
+_LOOPS_WATCH = "watch = qkconvert.LogitWatch().start(model, optimizer)  # then watch.step(step, batch) in the loop"
+_FIRST_START = "# A later start must load the newest checkpoint of the continued run, not this one again."
 
-def script_lines(source: Architecture, target: Architecture, out: str, saved_by: SavedBy, resumes: bool) -> list[str]:
-    path = json.dumps(out, ensure_ascii=False)
-    own_code = ", trust_remote_code=True" * (target.style != "qwen3")
-    old_layer, new_layer = (type(a.layers_of(a.skeleton)[0]).__name__ for a in (source, target))
-    lines = [f"model = {target.task.auto_class}.from_pretrained({path}{own_code})"]
-    if old_layer != new_layer:
-        lines += [
-            f"# Not {source.class_name}, which would drop the norms.",
-            f"# Under FSDP, wrap {new_layer} in place of {old_layer}.",
-        ]
-    if saved_by == "trainer":
-        resume = f"resume_from_checkpoint={path}" * resumes
-        return [*lines, "trainer.add_callback(qkconvert.LogitWatch())", f"trainer.train({resume})"]
-    if resumes:
-        lines.append(
-            f"accelerator.load_state({path})" if saved_by == "accelerate" else f"# Load the state from {path}."
-        )
-    return [
-        *lines,
-        "watch = qkconvert.LogitWatch().start(model, optimizer)  # then watch.step(step, batch) in the loop",
-    ]
+
+@dataclass(frozen=True)
+class Script:
+    source: Architecture
+    target: Architecture
+    saved_by: SavedBy
+    resumes: bool
+
+    def for_folder(self, out: str) -> list[str]:
+        """After `convert`. The run goes on in a folder beside the output, which no Trainer then deletes."""
+        run = _quoted(f"{_expanded(out)}-continued")
+        resume = f"transformers.trainer_utils.get_last_checkpoint({run}) or {_quoted(out)}"
+        return self._lines(out, out, run, resume)
+
+    def for_run(self, run: str, model: str, checkpoint: str) -> list[str]:
+        """After `rescue`, whose output is a run's folder with one checkpoint in it."""
+        return self._lines(model, checkpoint, _quoted(run), "True")
+
+    def _lines(self, model: str, checkpoint: str, run: str, resume: str) -> list[str]:
+        lines = self._loading(model)
+        if self.saved_by == "trainer":
+            lines.append(f"training_args.output_dir = {run}  # before the Trainer is built; spares the old checkpoints")
+            argument = f"resume_from_checkpoint={resume}" if self.resumes else ""
+            return [*lines, _TRAINERS_WATCH, f"trainer.train({argument})"]
+        if self.resumes and self.saved_by == "accelerate":
+            lines += [f"accelerator.load_state({_quoted(checkpoint)})", _FIRST_START]
+        elif self.resumes:
+            lines += [f"# Load the training state from {_quoted(checkpoint)}, as from any checkpoint.", _FIRST_START]
+        return [*lines, _LOOPS_WATCH]
+
+    def _loading(self, model: str) -> list[str]:
+        is_stock = type(self.target.skeleton).__module__.startswith("transformers.")
+        trust = "" if is_stock else ", trust_remote_code=True"
+        lines = [f"model = {self.target.task.auto_class}.from_pretrained({_quoted(model)}{trust})"]
+        old_layer, new_layer = _layer_class(self.source), _layer_class(self.target)
+        if self.source.class_name != self.target.class_name:
+            lines.append(f"# Not {self.source.class_name}, which would drop the norms.")
+        if old_layer != new_layer:
+            lines.append(f"# Under FSDP, wrap {new_layer} in place of {old_layer}.")
+        return lines
+
+
+def _layer_class(architecture: Architecture) -> str:
+    return type(architecture.layers_of(architecture.skeleton)[0]).__name__
+
+
+def _expanded(path: str) -> str:
+    """Python expands no "~", and "." has no name to add to."""
+    expanded = Path(path).expanduser()
+    return os.fspath(expanded.resolve() if expanded.name in ("", "..") else expanded)
+
+
+def _quoted(path: str) -> str:
+    return json.dumps(_expanded(path), ensure_ascii=False)

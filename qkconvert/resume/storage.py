@@ -3,7 +3,6 @@
 import io
 import pickle
 import struct
-import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from ..checkpoint.lazy import Lazy, map_leaves
+from ..checkpoint.lazy import Lazy
 from ..checkpoint.pickles import STORAGE_CLASSES, UNTYPED_STORAGE, ZIP_HEADER, Storage, bytes_of
 from ..checkpoint.records import Global, Record
 from ..errors import machine_failures
@@ -112,34 +111,3 @@ def _tensor_record(tensor: Lazy) -> Record:
     if tensor.dtype in STORAGE_CLASSES:
         return Record(Global("torch._utils", "_rebuild_tensor_v2"), args, is_called=True)
     return Record(Global("torch._utils", "_rebuild_tensor_v3"), (*args, tensor.dtype), is_called=True)
-
-
-def write_sharded(tree: dict[str, Any], folder: Path) -> None:
-    """As torch.distributed.checkpoint.save does. Any number of processes can load the result."""
-    import torch.distributed.checkpoint as dcp  # slow to import, and seldom needed
-
-    lazies: dict[int, Lazy] = {}
-
-    def stand_in(lazy: Lazy) -> torch.Tensor:
-        hollow = torch.empty(lazy.shape, dtype=lazy.dtype, device="meta")
-        lazies[id(hollow)] = lazy
-        return hollow
-
-    class LoadingPlanner(dcp.DefaultSavePlanner):
-        def transform_object(self, write_item: Any, value: Any) -> Any:
-            return _loaded(lazies[id(value)]) if id(value) in lazies else super().transform_object(write_item, value)
-
-    # The writer holds all the tensors of a file until that is closed, so each gets its own.
-    writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # that there is one process, and that a retry overwrites
-            dcp.save(map_leaves(tree, Lazy, stand_in), storage_writer=writer, planner=LoadingPlanner(), no_dist=True)
-    except dcp.CheckpointException as error:  # not an Exception, so a full disk would go unexplained
-        raise error.failures[0][0] from None
-
-
-def _loaded(lazy: Lazy) -> torch.Tensor:
-    tensor = lazy.load().detach().to("cpu", lazy.dtype).contiguous()
-    if tensor.shape != lazy.shape:
-        raise ValueError(f"A tensor of shape {list(tensor.shape)} was given for one of {list(lazy.shape)}.")
-    return tensor

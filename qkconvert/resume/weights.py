@@ -1,58 +1,36 @@
-"""The weights once more, where FSDP and accelerate look for them. Both insist on every key of `state_dict()`."""
+"""The weights once more, as a `state_dict()`. FSDP, accelerate and DeepSpeed insist on its every key."""
 
-from collections.abc import Container
 from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.location import locate
-from ..checkpoint.sharded import FSDP_FULL, FSDP_SHARDED
-from ..checkpoint.tensors import Tensors
 from ..checkpoint.weights import Weights
 from ..engine.model import Model
 from ..families.architecture import Architecture
+from ..families.names import wrapper_prefix
 from ..files import write_json
-from ..results.resumption import SavedBy
-from .param_mapping import wrapper_prefix
-from .storage import write_pickle, write_sharded
+from .storage import write_pickle
 
 _SINGLE, _SINGLE_AS_SHARD, _PICKLED = "model.safetensors", "model-00001-of-00001.safetensors", "pytorch_model.bin"
-
-
-def resume_files(entries: Container[str], saved_by: SavedBy) -> list[str]:
-    """`entries` are the names in the source's folder."""
-    fsdp = [name for name in (FSDP_FULL, FSDP_SHARDED) if name in entries]
-    return fsdp or [_PICKLED] * (saved_by == "accelerate")
-
-
-def write_resume_files(folder: Path, files: list[str], source: Checkpoint, target: Architecture) -> None:
-    """From the weights that `folder` holds already."""
-    for file in files:
-        tensors = Weights(locate(folder), target.name_of)
-        state = _state_dict(source, target, tensors)
-        if file == FSDP_SHARDED:
-            write_sharded({"model": state}, folder / file)
-        elif file == FSDP_FULL:
-            write_pickle(state, folder / file)
-        elif not _holds_all(folder / _SINGLE, state):
-            write_pickle(state, folder / file)
-            _hide_from_accelerate(folder, tensors)
+_ROUNDING = 2**-7  # of bf16
 
 
 def read_state_dict(folder: Path, source: Checkpoint, target: Architecture) -> dict[str, Lazy]:
-    return _state_dict(source, target, Weights(locate(folder), target.name_of))
-
-
-def _state_dict(source: Checkpoint, target: Architecture, tensors: Tensors) -> dict[str, Lazy]:
-    """A tied weight is one object under two names."""
-    model, state, by_tensor = Model(target, tensors, torch.device("cpu")), {}, dict[int, Lazy]()
+    """The state_dict of the model whose weights `folder` holds. A tied weight is one object under two names."""
+    tensors = Weights(locate(folder), target.name_of)
+    model = Model(target, tensors, torch.device("cpu"))
+    state, by_tensor = {}, dict[int, Lazy]()
     for name, hollow in target.skeleton.state_dict(keep_vars=True).items():
-        dtype = tensors.entries[name].dtype if name in tensors else source.dtype
-        own = Lazy(hollow.shape, dtype, partial(model.read, name, hollow.shape))
+        if name in tensors:
+            own = Lazy(hollow.shape, tensors.entries[name].dtype, partial(tensors.read, name))
+        else:  # experts to fuse, a bias of zeros or a tied head
+            own = Lazy(hollow.shape, source.dtype, partial(model.read, name, hollow.shape))
         first = by_tensor.setdefault(id(hollow), own)
         state[name] = own if name in tensors else first
     for name, entry in tensors.entries.items():
@@ -62,19 +40,64 @@ def _state_dict(source: Checkpoint, target: Architecture, tensors: Tensors) -> d
     return {prefix + name: lazy for name, lazy in state.items()}
 
 
-def _holds_all(path: Path, state: dict[str, Lazy]) -> bool:
-    if not path.exists():
-        return False
-    with safe_open(path, "pt", backend="pread") as file:
-        keys = set(file.keys())
-    return keys <= state.keys() and {state[key] for key in keys} == set(state.values())
+def holds_model(saved: dict[str, Lazy], source: Checkpoint) -> bool | None:
+    """Whether a saved state_dict has the source's weights, but for rounding. None if it is not of this architecture."""
+    by_name = {source.architecture.name_of(key): tensor for key, tensor in saved.items()}
+    for name in source.architecture.qk_tensor_names(0):
+        if name in by_name and name in source.weights and by_name[name].shape == source.weights.entries[name].shape:
+            one, other = by_name[name].load(), source.weights.read(name)
+            tolerance = 0 if one.dtype == other.dtype else _ROUNDING
+            return torch.allclose(one.float(), other.float(), rtol=tolerance, atol=1e-7, equal_nan=True)
+    return None
 
 
-def _hide_from_accelerate(folder: Path, tensors: Tensors) -> None:
-    """It takes model.safetensors, and else the pickle. transformers and servers take an index before the pickle."""
-    if (folder / _SINGLE).exists():
-        with safe_open((folder / _SINGLE).rename(folder / _SINGLE_AS_SHARD), "pt", backend="pread") as file:
-            weight_map = dict.fromkeys(file.keys(), _SINGLE_AS_SHARD)
-        write_json(
-            folder / f"{_SINGLE}.index.json", {"metadata": {"total_size": tensors.nbytes}, "weight_map": weight_map}
-        )
+def in_place_of(saved: dict[str, Lazy], state: dict[str, Lazy], source: Architecture) -> dict[str, Lazy]:
+    """The converted model's `state`, with the wrappers' prefixes, the dtypes and the precision of the `saved` one."""
+    keys = {source.name_of(key): key for key in saved}
+    siblings = {_owner(name): key for name, key in keys.items()}
+    prefix, state_prefix = wrapper_prefix(saved), wrapper_prefix(state)
+    replacement = {}
+    for wrapped_name, tensor in state.items():
+        name = wrapped_name.removeprefix(state_prefix)
+        if name in keys:
+            replacement[keys[name]] = _as_precise_as(saved[keys[name]], tensor)
+        elif sibling := siblings.get(_owner(name)):
+            replacement[_owner(sibling) + name.removeprefix(_owner(name))] = tensor.to(saved[sibling].dtype)
+        else:
+            replacement[prefix + name] = tensor
+    beside_the_model = {key: saved[key] for name, key in keys.items() if not source.owns(name)}
+    return beside_the_model | replacement
+
+
+def _owner(name: str) -> str:
+    """The module around a parameter's own: "layers.0.self_attn" for "layers.0.self_attn.q_norm.weight"."""
+    return name.rsplit(".", 2)[0]
+
+
+def _as_precise_as(old: Lazy, new: Lazy) -> Lazy:
+    """A run may keep fp32 weights beside a bf16 export. Where the export didn't change, the fp32 ones stay."""
+    if old.dtype == new.dtype or old.shape != new.shape:
+        return new.to(old.dtype)
+
+    def load() -> Tensor:
+        before, after = old.load(), new.load().to(new.dtype)
+        return before if torch.equal(before.to(new.dtype), after) else after.to(old.dtype)
+
+    return Lazy(old.shape, old.dtype, load)
+
+
+def write_for_accelerate(folder: Path, state: dict[str, Lazy]) -> None:
+    """It loads model.safetensors, or else the pickle. Servers load every .safetensors file, or else an index's."""
+    single = folder / _SINGLE
+    keys = []
+    if single.exists():
+        with safe_open(single, "pt", backend="pread") as file:
+            keys = list(file.keys())
+    is_whole = state.keys() >= set(keys) and {state[key] for key in keys} == set(state.values())
+    if is_whole and len(list(folder.glob("*.safetensors"))) == 1:
+        return
+    write_pickle(state, folder / _PICKLED)
+    if single.exists():
+        size = single.rename(folder / _SINGLE_AS_SHARD).stat().st_size
+        index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(keys, _SINGLE_AS_SHARD)}
+        write_json(folder / f"{_SINGLE}.index.json", index)

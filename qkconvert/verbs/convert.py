@@ -63,6 +63,7 @@ def convert(
     tokenizer: Name | None = None,
     config: Name | None = None,
     trust_remote_code: bool = False,
+    allow_state_loss: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> Report | Plan:
@@ -88,7 +89,7 @@ def convert(
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
         healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options) if healing else None
-        work = _Work(checkpoint, options, corpus, device, healing_plan, str(out))
+        work = _Work(checkpoint, options, corpus, device, healing_plan, str(out), allow_state_loss)
 
         plan = work.plan(path).model_copy(update={"healing": healing_plan and healing_plan.training})
         for warning in plan.warnings:
@@ -118,6 +119,7 @@ class _Work:
     device: torch.device
     healing_plan: HealingPlan | None
     out: str  # as it was given
+    allows_state_loss: bool
 
     @cached_property
     def fields(self) -> RawConfig:
@@ -128,12 +130,18 @@ class _Work:
 
     @cached_property
     def run(self) -> SavedRun:
-        return SavedRun(self.source, resolve(self.fields), self.out)
+        return self._plan_run(resolve(self.fields))
 
     def run_into(self, target: Architecture) -> SavedRun:
         """The saved run, for the class that the conversion settled on."""
         is_as_planned = target.has_qk_bias == resolve(self.fields).has_qk_bias
-        return self.run if is_as_planned else SavedRun(self.source, target, self.out)
+        return self.run if is_as_planned else self._plan_run(target)
+
+    def _plan_run(self, target: Architecture) -> SavedRun:
+        run = SavedRun(self.source, target, self.out, heals=self.healing_plan is not None)
+        if not self.allows_state_loss:
+            run.refuse_losses()
+        return run
 
     def plan(self, out: Path) -> Plan:
         source, corpus = self.source, self.corpus

@@ -1,0 +1,205 @@
+"""What a training checkpoint holds beside its model: who saved it, which parts, and which of those are damaged."""
+
+import re
+from typing import Any
+
+from ..checkpoint.lazy import Lazy
+from ..checkpoint.location import Location
+from ..checkpoint.saves import OTHER_MODEL, Save, is_distributed, save_files
+from ..errors import InputError
+from ..files import read_json
+from ..results.resumption import Lost, Part, SavedBy
+
+TRAINER_STATE = "trainer_state.json"
+MAX_HISTORY_BYTES = 2**30  # that file may log every step of a run
+RESTORE = "Restore the file, or use an earlier checkpoint."
+
+# By words in the name of a file, or of a key in a script's own dict.
+_PARTS: dict[Part, str] = {
+    "schedule": r"sched",
+    "optimizer": r"optim|(?<![a-z])opt(?![a-z])",
+    "loss_scale": r"scaler",
+    "random_state": r"rng|random",
+    "data_loader": r"sampler|loader|dl_state",
+    "step": r"^(global_?)?steps?$|^iter(ation|_num)?$|^epoch$|^train(er|ing)?_state$",
+}
+_STEP_KEYS = ("global_step", "step", "iteration", "iter_num")
+_NAMED_AS_STATE = re.compile(r"ckpt|checkpoint|state|fsdp|ema")
+_DEEPSPEED = re.compile(r".*_(optim|model)_states\.pt")
+_ACCELERATES_RANDOM_STATE = re.compile(r"random_states_\d+\.pkl")
+_TRAINERS_RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
+_NOTES = re.compile(r"(?!tokeniz)[^/]*(state|meta|step|train|progress|rng|loader|sched)[^/]*\.(json|txt|ya?ml|npy)")
+_UNREAD_WEIGHTS = re.compile(r"(.*[/_-])?ema([/_.-].*)?\.?safetensors")
+
+
+class Contents:
+    """Making it reads each save's structure, and none of its large tensors."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.saved_by = self._saver()
+        self.deepspeed_files = list(filter(_DEEPSPEED.fullmatch, location.sizes))
+        self.saves: list[Save] = []
+        self.opaque: list[str] = []  # files that are copied without being read
+        self.damage: list[Lost] = []
+        self.trainer_state: dict[str, Any] = {}
+        for file in save_files(location):
+            self._read_save(file)
+        self._list_other_files()
+        self.has_state = self._has_state()
+        if self.saved_by == "trainer":
+            self._read_trainer_state()
+        if self.has_state:
+            self._look_for_gaps()
+
+    @property
+    def is_of_a_run(self) -> bool:
+        """Also true of a checkpoint with only weights. A finished model is often saved with its log, and is not."""
+        last = self.trainer_state.get("max_steps")
+        return self.has_state or (isinstance(last, int) and 0 < (self.step or 0) < last)
+
+    @property
+    def step(self) -> int | None:
+        if self.saved_by == "trainer":
+            return _as_step(self.trainer_state.get("global_step"))
+        if self.saved_by == "accelerate":  # its "step" counts accumulated batches
+            return None
+        for entries in self._own_dicts():
+            for key in _STEP_KEYS:
+                if (step := _as_step(entries.get(key))) is not None:
+                    return step
+        return None
+
+    def parts(self) -> set[Part]:
+        """All that is whole, but for the optimizers and the weights."""
+        parts: set[Part] = {"step", "data_loader"} if self.saved_by == "trainer" else set()
+        for file in self.opaque:
+            parts.add("other_models" if OTHER_MODEL.fullmatch(file) else part_named(file))
+        for save in self.saves:
+            if any(map(save.is_reference, save.state_dicts)):
+                parts.add("other_models")
+            if not save.optimizers and not save.state_dicts and not is_distributed(save.file):
+                parts.add(part_named(save.file))
+            else:
+                parts.update(map(part_named, _other_keys(save)))
+        return parts - {"optimizer"}
+
+    def _own_dicts(self) -> list[dict[Any, Any]]:
+        """The dicts in which a script may note its step, from the outside in."""
+        dicts = [save.content for save in self.saves if isinstance(save.content, dict)]
+        for outer in dicts:  # which grows
+            for key, value in outer.items():
+                if isinstance(value, dict) and part_named(str(key)) in ("step", "other") and len(dicts) < 100:
+                    dicts.append(value)
+        return dicts
+
+    def _saver(self) -> SavedBy:
+        files = self.location.sizes
+        if TRAINER_STATE in files or "training_args.bin" in files:
+            return "trainer"
+        if any(map(_TRAINERS_RANDOM_STATE.fullmatch, files)) and self.location.folder.name.startswith("checkpoint-"):
+            return "trainer"
+        return "accelerate" if any(map(_ACCELERATES_RANDOM_STATE.fullmatch, files)) else "script"
+
+    def _read_save(self, file: str) -> None:
+        try:
+            self.saves.append(Save.read(self.location, file))
+        except InputError as error:
+            part = part_named(file)
+            if file.endswith(".pkl") and not self._starts_as_zip(file) and self.saved_by == "script":
+                self.opaque.append(file)  # a plain pickle
+            elif part != "other" or is_distributed(file) or _NAMED_AS_STATE.search(file):
+                self.damage.append(Lost(part=part, cause=self._short(error.cause), remedy=error.remedy))
+
+    def _starts_as_zip(self, file: str) -> bool:
+        with self.location.fetch(file).open("rb") as stream:
+            return stream.read(2) == b"PK"
+
+    def _short(self, cause: str) -> str:
+        return cause.replace(f"{self.location.folder}/", "").rstrip(".")
+
+    def _list_other_files(self) -> None:
+        for file in self.location.sizes:
+            is_other_model = OTHER_MODEL.fullmatch(file) and file.endswith(".safetensors")
+            is_own_note = self.saved_by != "trainer" and _NOTES.fullmatch(file)
+            if is_other_model or is_own_note:
+                self.opaque.append(file)
+        for file in self.opaque:
+            self.location.fetch(file)  # so that a change from now on is noticed
+
+    def _has_state(self) -> bool:
+        if self.deepspeed_files or self.saved_by == "accelerate":
+            return True
+        if any(save.optimizers or is_distributed(save.file) for save in self.saves):
+            return True
+        names = [save.file for save in self.saves] + self._optimizer_folders()
+        parts = {*map(part_named, names), *(lost.part for lost in self.damage)}
+        if self.saved_by == "trainer":
+            return bool(parts & {"optimizer", "schedule", "random_state"})
+        return "optimizer" in parts or any(lost.part == "other" for lost in self.damage)
+
+    def _optimizer_folders(self) -> list[str]:
+        return sorted({file.partition("/")[0] for file in self.location.sizes if re.match(r"optimizer_\d+/", file)})
+
+    def _read_trainer_state(self) -> None:
+        cause = f"{TRAINER_STATE} is missing"
+        if TRAINER_STATE in self.location.sizes:
+            try:
+                self.trainer_state = read_json(self.location.fetch(TRAINER_STATE), MAX_HISTORY_BYTES)
+                cause = f"{TRAINER_STATE} has no global_step"
+            except InputError as error:
+                cause = f"{TRAINER_STATE} is truncated or damaged ({self._short(error.cause)})"
+        if self.step is None and self.has_state:
+            self.damage.append(Lost(part="step", cause=cause, remedy=RESTORE))
+
+    def _look_for_gaps(self) -> None:
+        """What a trainer would look for. Without one of the optimizer and the schedule, the Trainer skips both."""
+        files, damaged = self.location.sizes, {lost.part for lost in self.damage}
+        for save in self.saves:
+            if part_named(save.file) == "optimizer" and not save.optimizers:
+                self._lack("optimizer", f"{save.name} is not the state of a torch optimizer")
+            elif save.file == "scheduler.pt" and not (isinstance(save.content, dict) and save.content):
+                self._lack("schedule", f"{save.name} is not the state of a scheduler")
+        for folder in self._optimizer_folders():
+            if f"{folder}/.metadata" not in files:
+                self._lack("optimizer", f"{folder} lacks its hidden .metadata")
+        for file in filter(_UNREAD_WEIGHTS.fullmatch, files):
+            remedy = "Start that average afresh from the converted model."
+            self.damage.append(Lost(part="weight_copies", cause=f"{file} holds the source's q and k", remedy=remedy))
+        if self.saved_by == "script" or self.deepspeed_files:  # DeepSpeed may keep the schedule itself
+            return
+        if not any(save.optimizers for save in self.saves) and not self._lacks("optimizer"):
+            self._lack("optimizer", "the checkpoint has no optimizer.pt, optimizer.bin or optimizer_0")
+        if self.saved_by == "trainer" and "scheduler.pt" not in files and "schedule" not in damaged:
+            self._lack("schedule", "scheduler.pt is missing")
+
+    def _lack(self, part: Part, cause: str) -> None:
+        self.damage.append(Lost(part=part, cause=cause, remedy=RESTORE))
+
+    def _lacks(self, part: Part) -> bool:
+        return any(lost.part == part for lost in self.damage)
+
+
+def part_named(name: str) -> Part:
+    """What the name of a file or a key says that it holds."""
+    stem = name.lower().partition(".")[0]
+    return next((part for part, words in _PARTS.items() if re.search(words, stem)), "other")
+
+
+def _other_keys(save: Save) -> list[str]:
+    """The keys of all that a save holds beside its optimizers and state_dicts."""
+    known = [*save.optimizers, *save.state_dicts]
+    outer = {keys[:depth] for keys in known for depth in range(len(keys))} | {()}
+    found = []
+    for keys in outer - set(save.optimizers):
+        node = save.at(keys)
+        if isinstance(node, dict):
+            tensors = save.tensors_at(keys)
+            found += [str(key) for key in node if key not in tensors and (*keys, key) not in {*known, *outer}]
+    return found
+
+
+def _as_step(value: Any) -> int | None:
+    if isinstance(value, Lazy) and value.numel == 1:
+        value = int(value.load().nan_to_num())
+    return value if type(value) is int else None
