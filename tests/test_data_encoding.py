@@ -18,7 +18,9 @@ def decode(raw, name):
 
 
 @pytest.mark.parametrize("codec", UNICODE)
-@pytest.mark.parametrize("text", [WESTERN, CHINESE, RUSSIAN, "rank: 4", "BMW’s new car"])
+@pytest.mark.parametrize(
+    "text", [WESTERN, CHINESE, RUSSIAN, "rank: 4", "“Where?”", "आपका प्रोजेक्ट आपके दर्शकों को", "BMW’s new car"]
+)
 def test_unicode_is_read_with_or_without_a_mark(text, codec):
     assert decode(text.encode(codec), "f") == text
 
@@ -71,4 +73,45 @@ def test_binary_is_refused(raw):
 
 def test_a_stray_zero_byte_does_not_make_text_utf16():
     text = "A line with a zero byte\0 in it.\n" + "a" * 2 * CHUNK_BYTES + "é"
+    assert decode(text.encode(), "f") == text
+
+
+POLISH = "Zażółć gęślą jaźń, bo są tu łąki.\n"
+
+
+@pytest.mark.parametrize("line", [POLISH, RUSSIAN, "上山吧\n", "Ελληνικά\n", "très\n", "it’s\n", "şey\n", "😀\n"])
+@pytest.mark.parametrize(("before", "after"), [(500, 0), (1, 1), (0, 1), (0, 500)])
+@pytest.mark.parametrize("stray", [b"\xa0", b"\x92", b"caf\xe9"])
+def test_a_stray_byte_in_utf8_is_refused_at_its_line(line, before, after, stray):
+    with pytest.raises(InputError, match=f"line {before + 1}: .*mixes"):
+        decode(line.encode() * before + stray + b"\n" + line.encode() * after, "f")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "„Gruß“ für Jörg",
+        "“CAFÉ” à\xa0«\xa0Paris\xa0»",
+        "NESTLÉ® ± 5 µm",
+        "“I love it, but I don’t see how you live there all alone.”",
+    ],
+)
+def test_windows_1252_that_looks_like_utf8_in_places_is_read(text):
+    assert decode(text.encode("cp1252"), "f") == text
+
+
+@pytest.mark.parametrize(
+    ("text", "codec"),
+    [
+        ("Včera večer jsme přijeli do města, kde nás čekal přítel. Dnes ráno jdeme společně k řece.\n", "cp1250"),
+        ("Dün akşam şehre geldik ve arkadaşımız bizi karşıladı. Bugün birlikte dağa çıkacağız.\n", "cp1254"),
+    ],
+)
+def test_a_code_page_close_to_windows_1252_is_refused(text, codec):
+    with pytest.raises(InputError, match=r"line 1: .*Save it as UTF-8"):
+        decode(text.encode(codec) * 3, "f")
+
+
+def test_a_zero_byte_beside_accents_does_not_make_text_utf16():
+    text = "text\nCafé noir\0\nThe ferry left\nBy noon\n"
     assert decode(text.encode(), "f") == text

@@ -269,3 +269,74 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, start, unit, end):
         tracemalloc.stop()
     assert length == 16_000_000
     assert peak < 8_000_000
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,type,words\n1,article,The ferry left\n2,blog,By noon\n",
+        "id,type,words\n\n1,article,The ferry left\n\n2,blog,By noon\n",
+        "type;words\nblog;By noon\nstory;The ferry left\nnews;Rain\n",
+        "type\twords\n\narticle\tThe ferry left\nblog\tBy noon\n",
+        "type, words\narticle, ferry\nblog, noon\n",
+        ",type,words\n0,question,answer\n1,blog,By noon\n",
+        "type,words\n1,article,The ferry left\n2,blog,By noon\n",
+        'id,words\n1,"Part one\n\nStory\nOnce"\n',
+        "words\nferry\narticle\nnoon\n",
+        "1,article,The ferry left\n2,blog,By noon\n",
+        "article,The ferry left\nblog,By noon\narticle,Rain\n",
+    ],
+)
+def test_a_row_is_never_taken_for_the_header(read, content):
+    with pytest.raises(InputError, match=r"a\.csv, line [12]: (no column is known|this looks like a row)"):
+        read("a.csv", content)
+
+
+@pytest.mark.parametrize("title", ["Export", "Export, March\n", "Report,,\n,,", "By,Ann\nOn,Monday", "# a, b, c, d"])
+def test_titles_may_lie_above_the_header(read, title):
+    assert read("a.csv", f"{title}\nid,text,word count\n1,Rain,1\n2,text,1\n") == ["Rain", "text"]
+
+
+def test_a_row_of_one_column_is_no_header(read):
+    texts = ["Rain", "body, mind and soul", "Question, answer", "story"]
+    assert read("a.csv", "\n".join(["My export", "text", *texts])) == texts
+
+
+def pair(prompt, answer):
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        ({"prompt": ["q1", "q2"], "completion": ["a1", "a2"], "id": [1, 2]}, [pair("q1", "a1"), pair("q2", "a2")]),
+        ({"prompts": ["q1", "q2"], "responses": ["a1", "a2"], "version": 1}, [pair("q1", "a1"), pair("q2", "a2")]),
+        ({"question": [None, "q2"], "answer": ["a1", 2]}, ["a1", pair("q2", "2")]),
+        (
+            {"instruction": ["q1", "q2"], "input": ["", "x"], "output": ["a", ""]},
+            [pair("q1", "a"), pair("q2\n\nx", "")[:1]],
+        ),
+        ({"system": "Be brief", "prompt": ["Hi"], "completion": ["Hello"]}, [[SYSTEM, *CHAT]]),
+        ({"text": ["a", "", "b"]}, ["a", "b"]),
+        ({"messages": [CHAT, pair("q", "a")]}, [CHAT, pair("q", "a")]),
+    ],
+)
+def test_a_list_for_each_column_gives_its_rows(read, columns, rows):
+    assert read("a.json", json.dumps(columns)) == rows
+
+
+@pytest.mark.parametrize("answers", [["a1"], "a1"])
+def test_columns_of_different_lengths_are_refused(read, answers):
+    with pytest.raises(InputError, match="line 1: one column is a list of 2 rows, but 'completion' is not"):
+        read("a.json", json.dumps({"prompt": ["q1", "q2"], "completion": answers}))
+
+
+@pytest.mark.parametrize(("write", "limit"), [(json.dumps, "8,000,000"), (repr, "1,000,000")])
+def test_a_chat_in_a_cell_has_a_limit(read, write, limit):
+    cell = write(pair("a" * int(limit.replace(",", "")), "b")).replace('"', '""')
+    with pytest.raises(InputError, match=f"line 2: .* limit of {limit} characters"):
+        read("a.csv", f'messages\n"{cell}"\n')
+
+
+def test_a_chat_in_a_cell_may_be_a_printed_array(read):
+    assert read("a.csv", f'messages\n"[{CHAT[0]}\n {CHAT[1]}]"\n') == [CHAT]

@@ -12,6 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
+from qkconvert import InputError
 from qkconvert.checkpoint.folder import open_checkpoint
 from qkconvert.images.processor import expand, find_processor
 from qkconvert.images.reading import read_images
@@ -153,6 +154,12 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
     (tmp_path / "._a.JPG").write_text("what macOS leaves")
     (turned, clear), _ = read_images(str(tmp_path), 5)
     assert (turned.size, clear.getpixel((0, 0))) == ((30, 40), (255, 255, 255))
+
+
+def test_a_broken_row_is_refused_although_the_data_has_images(idefics, album):
+    (album / "rows.jsonl").write_text('{"image": "0.png", "text": "Blue."}\n{broken')
+    with pytest.raises(InputError, match="line 2: this is not valid JSON"):
+        corpus_of(idefics, album)
 
 
 def test_a_damaged_image_is_named(idefics, album, out, refused):

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,14 +18,21 @@ from ..files import read_json
 
 _TILED_FROM = 513  # pixels. A processor that tiles would enlarge every image, for as many as 17 passes of the tower
 _REMEDY = "Use the processor files that the model was trained with."
+_TEXT_ONLY = ("attention_mask", "token_type_ids")
+
+
+class ImageInputs(NamedTuple):
+    ids: Tensor  # the tokens that stand for the image
+    arguments: dict[str, Tensor]  # the model's others, such as pixel_values
 
 
 def find_processor(locations: Sequence[Location], config: PreTrainedConfig, tokenizer: Any) -> Any | None:
-    """From the first location that has one."""
+    """The processor of the first location that has one."""
     for location in locations:
         settings: dict[str, Any] = {}
-        for file in (file for file in PROCESSOR_FILES if file in location.sizes):
-            settings |= read_json(location.fetch(file))
+        for file in PROCESSOR_FILES:
+            if file in location.sizes:
+                settings |= read_json(location.fetch(file))
         if "preprocessor_config.json" in location.sizes or "image_processor" in settings:
             try:
                 images = transformers.AutoImageProcessor.from_pretrained(
@@ -33,14 +40,13 @@ def find_processor(locations: Sequence[Location], config: PreTrainedConfig, toke
                 )
                 return _assemble(images, settings, config, tokenizer)
             except Exception as error:  # transformers meets a bad value wherever it first uses it
-                raise InputError(
-                    f"The processor of {location.name} doesn't load: {first_line(error)}.", _REMEDY
-                ) from error
+                cause = f"The processor of {location.name} doesn't load: {first_line(error)}."
+                raise InputError(cause, _REMEDY) from error
     return None
 
 
 def usual_processor(config: PreTrainedConfig, tokenizer: Any) -> Any | None:
-    """For a model without processor files, if its tower is always fed in one way."""
+    """A processor for a model without processor files, if its tower is always fed in one way."""
     if processor_name(config) != "LlavaProcessor" or not has_clip_tower(config):
         return None
     side = config.vision_config.image_size
@@ -48,8 +54,8 @@ def usual_processor(config: PreTrainedConfig, tokenizer: Any) -> Any | None:
     return _assemble(images, {}, config, tokenizer)
 
 
-def expand(processor: Any, config: PreTrainedConfig, image: Image.Image) -> tuple[Tensor, dict[str, Tensor]]:
-    """The ids that stand for the image, and the model's other arguments."""
+def expand(processor: Any, config: PreTrainedConfig, image: Image.Image) -> ImageInputs:
+    """The image as the model takes it."""
     options = {"add_special_tokens": False, "return_tensors": "pt"}
     if tile := getattr(processor.image_processor, "max_image_size", None):
         options["size"] = {"longest_edge": tile["longest_edge"] * (2 if max(image.size) >= _TILED_FROM else 1)}
@@ -61,19 +67,20 @@ def expand(processor: Any, config: PreTrainedConfig, image: Image.Image) -> tupl
     if config.image_token_id not in ids or ids.max() >= config.get_text_config().vocab_size:
         cause = f"The processor doesn't give the image token that the config names ({config.image_token_id})."
         raise InputError(cause, "Use the tokenizer and the processor files that the model was trained with.")
-    return ids, {
-        name: torch.as_tensor(x) for name, x in inputs.items() if name not in ("attention_mask", "token_type_ids")
-    }
+    arguments = {name: torch.as_tensor(value) for name, value in inputs.items() if name not in _TEXT_ONLY}
+    return ImageInputs(ids, arguments)
 
 
 def _assemble(images: Any, settings: dict[str, Any], config: PreTrainedConfig, tokenizer: Any) -> Any:
-    """AutoProcessor would want torchvision for the videos, and num2words for their timestamps."""
+    """The processor, for still images. AutoProcessor would want torchvision and num2words for videos."""
     tokenizer = copy.deepcopy(tokenizer)  # some processors add tokens to it
     if processor_name(config) == "PixtralProcessor":
         return _Pixtral(images, tokenizer, config)
     stock = getattr(transformers, processor_name(config))
-    if "patch_size" in (accepted := inspect.signature(stock.__init__).parameters):
-        settings = _llava_settings(config, tokenizer) | {key: x for key, x in settings.items() if x is not None}
+    accepted = inspect.signature(stock.__init__).parameters
+    if "patch_size" in accepted:
+        stated = {key: value for key, value in settings.items() if value is not None}
+        settings = _llava_settings(config, tokenizer) | stated
     settings = {key: value for key, value in settings.items() if key in accepted and not key.endswith("processor")}
     return type(stock.__name__, (_ForStills, stock), {})(image_processor=images, tokenizer=tokenizer, **settings)
 
@@ -92,11 +99,11 @@ def _llava_settings(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 
 class _ForStills:
     def check_argument_for_proper_class(self, name: str, argument: Any) -> None:
-        """Lets the video processor be None."""
+        """Accept any argument, so that the video processor may be None."""
 
 
 class _Pixtral:
-    """Stands in for PixtralProcessor, whose module can't be imported without torchvision."""
+    """A replacement for PixtralProcessor, whose module can't be imported without torchvision."""
 
     image_token = "[IMG]"
 
@@ -107,4 +114,5 @@ class _Pixtral:
     def __call__(self, images: list[Image.Image], text: str, **options: Any) -> dict[str, Tensor]:
         inputs = self.image_processor(images, patch_size=self._step, return_tensors="pt")
         rows, columns = (int(side) // self._step for side in inputs["image_sizes"][0])
-        return {**inputs, **self.tokenizer("[IMG_BREAK]".join([text * columns] * rows) + "[IMG_END]", **options)}
+        grid = "[IMG_BREAK]".join([text * columns] * rows) + "[IMG_END]"
+        return {**inputs, **self.tokenizer(grid, **options)}

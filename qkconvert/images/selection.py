@@ -17,6 +17,7 @@ from ..families.vision_language import takes_images
 from ..options import TextOptions
 from ..progress import warn
 from ..text.data import Batch
+from ..text.reading.columns import NoTextError
 from ..text.selection import Corpus, Selector
 from ..text.windows import Window, count_tokens
 
@@ -44,7 +45,7 @@ def select(
     processor: Any = None,
     batches: Sequence[Batch] = (),
 ) -> Selector:
-    """Unless a `processor` is given, a vision-language model's is looked for in the `locations`."""
+    """The selector for this model. A vision-language model's `processor` is looked for in `locations` if not given."""
     if not takes_images(architecture.config.model_type):
         return Selector(tokenizer, architecture, options, batches)
     if not is_vision_available():
@@ -57,7 +58,7 @@ def select(
 
 
 class ImageSelector(Selector):
-    """It imports what needs pillow only when it is used."""
+    """A selector that adds windows with images. It imports what needs pillow only when it is used."""
 
     def __init__(
         self,
@@ -94,7 +95,7 @@ class ImageSelector(Selector):
         return self._text(Selector.for_caps)
 
     def for_evaluation(self) -> list[Window]:
-        """With --data, only the images that it has."""
+        """Text, then images. With --data, those are only the images that it has."""
         text = self._text(Selector.for_evaluation)
         seed, count = (None, 2 * _HELD_OUT) if self._options.data else ("held out", _HELD_OUT)
         images = list(itertools.islice(self._windows(self._own, text, seed), count))
@@ -103,11 +104,13 @@ class ImageSelector(Selector):
         return text + images
 
     def _to_learn_from(self, text: list[Window], tokens: int, seed: str) -> list[Window]:
-        """As many as suit `tokens` of text."""
-        chosen, most = list[Window](), min(max(_FEWEST, tokens // _TEXT_PER_IMAGE), _MOST)
+        """As many windows with images as suit `tokens` of text."""
+        chosen: list[Window] = []
+        most = min(max(_FEWEST, tokens // _TEXT_PER_IMAGE), _MOST)
         for window in itertools.islice(self._windows(self._own[self._own_held_out :], text, seed), most):
             chosen.append(window)
-            if len(chosen) >= _FEWEST and sum(w.text_start for w in chosen) * _TEXT_PER_IMAGE_TOKEN >= tokens:
+            image_tokens = sum(window.text_start for window in chosen)
+            if len(chosen) >= _FEWEST and image_tokens * _TEXT_PER_IMAGE_TOKEN >= tokens:
                 break
         if self._illustrator and not chosen:
             self._notes.append(f"An image takes more tokens than the model's context has, {_UNSEEN}")
@@ -122,13 +125,15 @@ class ImageSelector(Selector):
         return self._illustrator.windows(own, text, seed) if self._illustrator else iter(())
 
     def _text(self, choose: Callable[[Selector], Chosen]) -> Chosen:
-        """Data that has images needn't have text."""
+        """What `choose` takes from the data's text, or from the built-in text if the data has only images."""
         from .reading import has_rows
 
         data = self._options.data
+        if data and not has_rows(data) and self._own:
+            return choose(self._built_in)
         try:
-            return choose(self if not data or has_rows(data) or not self._own else self._built_in)
-        except InputError as error:
+            return choose(self)
+        except NoTextError as error:
             if not self._own:
                 raise
             self._notes.append(f"Only the images of {data} are used, with the built-in text. {error}")

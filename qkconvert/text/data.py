@@ -11,6 +11,7 @@ import torch
 from ..errors import InputError
 from .reading import Row
 from .reading.token_rows import TokenIds, token_rows
+from .templates import render_whole
 from .windows import Packer, Window
 
 # A batch with `input_ids` as a trainer's model is given it, or only the ids, as a tensor or lists.
@@ -91,7 +92,8 @@ class DataWindows:
     def _texts(self, rows: Iterator[Row]) -> Iterator[str]:
         """Each row's text. A long opening that rows share, such as a system prompt, would fill every window."""
         earlier: dict[str, str] = {}
-        for text in map(self._packer.render, rows):
+        for row in rows:
+            text = row.rstrip("\n") if isinstance(row, str) else render_whole(self._packer.tokenizer, row)
             opening = text[:_LONG_OPENING]
             shared = len(os.path.commonprefix([text, earlier.get(opening, "")]))  # noqa: RUF071
             earlier[opening] = text

@@ -15,6 +15,7 @@ from ..results.record import TextUsed
 from .builtin import TEXT_KINDS, held_out_windows, long_held_out_window, mixed_windows
 from .data import Batch, DataWindows, batch_rows
 from .reading import IdOptions, read_rows
+from .reading.columns import NoTextError
 from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 
@@ -124,7 +125,7 @@ class Selector:
         name = "The run's recent data" if self._batches else self._options.data
         found, needed = count_tokens(held_out + own), sum(held) + min(fewest, sum(asked))
         if found < needed:
-            raise InputError(
+            raise NoTextError(
                 f"{name} gives {found:,} tokens, and at least {needed:,} are needed, the self-check's included.",
                 "Add text, or leave out --data to use the built-in text.",
             )

@@ -10,11 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from .reading import Row
+from .templates import render
 
 _PIECE_CHARACTERS = 2**16  # a huge row is tokenized only as far as it is needed
-# Some templates print today's date, and a run must give the same bytes on any day.
-_DATE = "|replace('%Y', '2025')|replace('%m', '01')|replace('%d', '15')|replace('%b', 'Jan')|replace('%B', 'January')"
-_FIXED_DATE = "{% macro strftime_now(form) %}{{ form" + _DATE + " }}{% endmacro %}"
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")  # a chat model's EOS ends a turn, and these a document
 _CHAT_FORMS = {
     "<|im_start|>": "<|im_start|>{role}\n{content}<|im_end|>\n",
@@ -36,7 +34,7 @@ class Window:
 
     @property
     def origin(self) -> str:
-        """The self-check judges each apart."""
+        """The group in which the self-check judges this window."""
         return self.kind if self.kind in ("data", "pictures") else "built-in"
 
 
@@ -46,26 +44,37 @@ class Packer:
         # A window starts as the tokenizer starts a text: with one BOS, or none.
         self.start: list[int] = [i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]
         self._blank_line = self.encode("\n\n")
-        self._special_tokens = {str(token): i for i, token in tokenizer.added_tokens_decoder.items() if i < vocab_size}
-        self.special_ids = tuple(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
-        bos = [i for token, i in self._special_tokens.items() if token == tokenizer.bos_token]
-        ends = dict.fromkeys(
-            self._special_tokens[end] for end in (tokenizer.eos_token, *_DOCUMENT_ENDS) if end in self._special_tokens
-        )
-        self._separators = [[end, *more] for end in ends for more in ([], bos * (bos != [end]))] or [[]]
+        added = tokenizer.added_tokens_decoder
+        self._special_tokens = {str(token): i for i, token in added.items() if i < vocab_size}
+        self.special_ids = tuple(i for i, token in added.items() if token.special)
+        self._separators = self._trainers_separators()
+
+    def _trainers_separators(self) -> list[list[int]]:
+        """What trainers put between packed documents: each token that ends one, alone and before BOS."""
+        bos = self._special_tokens.get(self.tokenizer.bos_token)
+        separators = []
+        for name in dict.fromkeys([self.tokenizer.eos_token, *_DOCUMENT_ENDS]):
+            if (end := self._special_tokens.get(name)) is not None:
+                separators.append([end])
+                separators.append([end] if bos is None or bos == end else [end, bos])
+        return separators or [[]]
 
     def encode(self, text: str) -> list[int]:
-        """Without the BOS that a chat template may hold, and without added tokens that have no embedding."""
+        """The text's ids, less the BOS that a chat template may hold and added tokens that have no embedding."""
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return [i for i in ids if i < self.vocab_size and i not in self.start]
 
     def tokens(self, rows: Iterable[Row], packed: bool = False) -> Iterator[int]:
-        """Documents come with a blank line between them or, if `packed`, with each of the trainers' marks in turn."""
-        for row, separator in zip(rows, itertools.cycle(self._separators if packed else [[]]), strict=False):
+        """The rows' ids, with a blank line between them or, if `packed`, with each of the separators in turn."""
+        separators = itertools.cycle(self._separators if packed else [[]])
+        for row, separator in zip(rows, separators, strict=False):
             text = self.render(row)
             for start in range(0, len(text), _PIECE_CHARACTERS):
                 yield from self.encode(text[start : start + _PIECE_CHARACTERS])
-            yield from separator or ([] if text.endswith("\n") else self._blank_line)
+            if separator:
+                yield from separator
+            elif not text.endswith("\n"):
+                yield from self._blank_line
 
     def window(self, tokens: Iterator[int], length: int, kind: str) -> Window:
         """The next window, which is shorter if the tokens run out."""
@@ -84,29 +93,14 @@ class Packer:
     def render(self, row: Row) -> str:
         if isinstance(row, str):
             return row.rstrip("\n")
-        for turns in (row, _without_system_role(row)) if self.tokenizer.chat_template else ():
-            try:
-                template = _FIXED_DATE + self.tokenizer.get_chat_template()
-                return self.tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False)
-            except ImportError:
-                raise
-            except Exception:  # templates reject a role, or an order of roles, by raising whatever they like
-                continue
-        return "\n".join(message["content"] for message in row)
+        return render(self.tokenizer, row)
 
     def with_markers(self, row: Row) -> Row:
-        """A base model has no template, but often has the chat markers that its fine-tunes will use."""
+        """A chat in the markers that a base model's fine-tunes will use, if it has those and no template."""
         form = next((form for marker, form in _CHAT_FORMS.items() if marker in self._special_tokens), None)
         if isinstance(row, str) or self.tokenizer.chat_template or form is None:
             return row
         return "".join(form.format(**message) for message in row)
-
-
-def _without_system_role(messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    if len(messages) < 2 or messages[0]["role"] != "system":
-        return messages
-    system, first, *rest = messages
-    return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
 
 def split_evenly(tokens: int, length: int) -> Iterator[int]:
@@ -119,6 +113,7 @@ def count_tokens(windows: Iterable[Window]) -> int:
 
 def digest(windows: Sequence[Window]) -> str:
     hashed = hashlib.sha256()
-    for tensor in (tensor for window in windows for tensor in (window.ids, *window.images.values())):
-        hashed.update(tensor.contiguous().numpy().data)
+    for window in windows:
+        for tensor in (window.ids, *window.images.values()):
+            hashed.update(tensor.contiguous().numpy().data)
     return hashed.hexdigest()[:16]

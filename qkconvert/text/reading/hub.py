@@ -1,15 +1,22 @@
 """Stream a dataset from the Hugging Face Hub, or from the folder that `save_to_disk` wrote."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ...errors import InputError, first_line
-from .rows import Record, columns_to_read
+from .columns import ColumnChooser, Record, columns_to_read
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN."
+_CONFIGS = re.compile(
+    r"""
+    (?: available[ ]configs | Available ) :[ ] \[     # Available: ['en', 'fr']
+    ( (?: '[^']+' (?:,[ ])? ){1,20} )
+    """,
+    re.VERBOSE,
+)
 
 
-def dataset_records(data: str, saved: bool = False, columns: Callable = columns_to_read) -> Iterator[Record]:
+def dataset_records(data: str, saved: bool = False, columns: ColumnChooser = columns_to_read) -> Iterator[Record]:
     import datasets
 
     name, _, config = data.partition(":")
@@ -18,16 +25,19 @@ def dataset_records(data: str, saved: bool = False, columns: Callable = columns_
         split = found.get("train", next(iter(found.values()))) if isinstance(found, dict) else found
         if split.column_names:  # leave images and audio undecoded
             split = split.select_columns(columns(split.column_names, name)).with_format(None)
-        yield from ((f"{data}, row {number}", record) for number, record in enumerate(split, 1))
+        for number, record in enumerate(split, 1):
+            yield Record(f"{data}, row {number}", record)
+    except InputError:
+        raise
     except Exception as error:  # the libraries below `datasets` share no base class
-        raise error if isinstance(error, InputError) else InputError(_explain(error, name)) from error
+        raise InputError(_explain(error, name)) from error
 
 
 def _explain(error: Exception, name: str) -> str:
-    """`datasets` tells most of these cases apart only by its wording."""
+    """The cause and its remedy. `datasets` tells most of these cases apart only by its wording."""
     if re.search("gated (dataset|repo)", str(error)):
         return f"The dataset {name} is gated. Accept its terms on its Hub page, then {_LOG_IN}"
-    if listed := re.search(r"(?:available configs|Available): \[((?:'[^']+'(?:, )?){1,20})", str(error)):
+    if listed := _CONFIGS.search(str(error)):
         return f"The dataset {name} needs one of its configs: {listed[1]}. Write {name}:CONFIG."
     if isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith("httpx"):
         return f"There is no file or folder {name}, and the Hub can't be reached. Check the network and HF_HUB_OFFLINE."

@@ -41,6 +41,7 @@ def file_ids(path: Path, options: IdOptions) -> Iterator[TokenIds]:
     if not start:
         return
     array = _npy_array(path) if start.startswith(_NPY_MAGIC) else _flat_array(path, start, options)
+    rows: Iterator[np.ndarray]
     if array.ndim == 2 and array.shape[1] > 1:
         rows = (array[index] for index in _spread(len(array)))
         sample = _sample(array.ravel(order="K"))

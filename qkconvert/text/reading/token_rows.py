@@ -1,6 +1,7 @@
 """Rows of token ids, as a tokenized dataset or a trainer's batch holds them."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from ...errors import InputError
 
 ID_COLUMNS = ("input_ids", "attention_mask", "position_ids", "seq_lengths")
+_BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=\d)")  # an array prints no commas
 _INTEGERS = "Make it a list of whole numbers, as the tokenizer gives."
 
 
@@ -55,7 +57,7 @@ def _as_batch(value: Any, name: str, where: str) -> list[np.ndarray]:
         value = value.tolist()
     try:
         if isinstance(value, str):  # a CSV cell
-            value = json.loads(value.strip() or "null")
+            value = json.loads(_BETWEEN_NUMBERS.sub(",", value.strip()) or "null")
         if value is None or value == []:
             return []
         is_batch = isinstance(value, list) and isinstance(value[0], list)
