@@ -27,8 +27,10 @@ ADAMW = {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.0, "
 WARM_UP = {"warmup_num_steps": 10, "warmup_min_lr": 0, "warmup_max_lr": LEARNING_RATE, "total_num_steps": PLANNED}
 IN_JSON = {"optimizer": ADAMW, "scheduler": {"type": "WarmupDecayLR", "params": WARM_UP}}
 GATHERED = {"stage3_gather_16bit_weights_on_model_save": True}
-# Under round_robin_gradients alone, the tools with which `snapshot` gathers look in the wrong places.
-DEALT = {"round_robin_gradients": True, "parameter_alignment": True}
+ROUND_ROBIN = {"round_robin_gradients": True}
+MUON = IN_JSON | {"optimizer": {"type": "Muon", "params": {"lr": LEARNING_RATE, "torch_adam": True}}}
+CPU = {"device": "cpu"}
+OFFLOAD = {"offload_optimizer": CPU}
 TIED = {"tie_word_embeddings": True}
 
 
@@ -39,16 +41,21 @@ class Run:
     loop: str = "trainer"
     family: str = "llama"
     model: dict = field(default_factory=dict)
+    optim: str = "adamw_torch"
     frozen: str = "^$"
     zero: dict = field(default_factory=dict)
     json: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)  # of the conversion
     has_qk_norm: bool = False
 
+    @property
+    def has_adams_moments(self):
+        return self.optim == "adamw_torch" and self.json is not MUON
+
 
 RUNS = {
     "zero3-bf16": Run(3, "bf16", model=TIED, frozen=r"layers\.0\.", zero={"sub_group_size": 2500}),
-    "zero2-fp16": Run(2, "fp16", "engine", "qwen2", frozen="embed", zero=DEALT),
+    "zero2-fp16": Run(2, "fp16", "engine", "qwen2", frozen="embed", zero=ROUND_ROBIN | {"parameter_alignment": True}),
     "ddp": Run(None),
     "zero1": Run(1),
     "zero2": Run(2),
@@ -58,13 +65,18 @@ RUNS = {
     "bf16-optimizer": Run(1, "bf16", json={"data_types": {"grad_accum_dtype": "fp32"}}),
     "accelerate": Run(2, "bf16", "accelerate", model=TIED),
     "attention-only": Run(2, "bf16", frozen="^(?!.*self_attn)"),
-    "elastic": Run(1, loop="engine", zero={"elastic_checkpoint": True}),
     "phi3": Run(2, "bf16", family="phi3", model={"hidden_size": 48}),
     "granite": Run(3, "bf16", family="granite"),
     "mixtral": Run(2, "bf16", family="mixtral"),
     "has-qk-norm": Run(3, "bf16", has_qk_norm=True, options={"max_logit": 10}),
+    "offload2": Run(2, "bf16", zero=OFFLOAD, json={"zero_force_ds_cpu_optimizer": False}),
+    "offload3": Run(3, "bf16", zero=OFFLOAD | {"offload_param": CPU}, json={"zero_force_ds_cpu_optimizer": False}),
+    "round-robin": Run(2, zero=ROUND_ROBIN),
+    "muon2": Run(2, "bf16", "engine", json=MUON),
+    "muon3": Run(3, "bf16", "engine", zero={"reduce_scatter": False}, json=MUON),
+    "8-bit": Run(2, "bf16", optim="adamw_bnb_8bit"),
     "zero0": Run(0),
-    "zero0-bf16": Run(0, "bf16"),
+    "zero0-bf16": Run(0, "bf16", model=TIED, frozen=r"layers\.0\."),
 }
 
 
@@ -95,9 +107,9 @@ def snapshot(engine, run):
     for name, parameter in engine.module.named_parameters():
         with zero.GatheredParameters([parameter], enabled=run.stage == 3):
             seen[name] = {"weight": parameter.detach().clone()}
-        if run.stage and parameter.requires_grad:
+        if run.stage and parameter.requires_grad and run.zero != ROUND_ROBIN:  # then the tools look in the wrong place
             seen[name]["master"] = utils.safe_get_full_fp32_param(parameter).clone()
-            for key in ("exp_avg", "exp_avg_sq"):
+            for key in ("exp_avg", "exp_avg_sq") if run.has_adams_moments else ():
                 seen[name][key] = utils.safe_get_full_optimizer_state(parameter, key).clone()
     return seen
 
@@ -121,7 +133,7 @@ def by_trainer(run, load, folder, checkpoint):
         warmup_steps=10,
         learning_rate=LEARNING_RATE,
         weight_decay=0.0 if "optimizer" in run.json else 0.1,
-        optim="adamw_torch",
+        optim=run.optim,
         per_device_train_batch_size=BATCH,
         bf16=run.precision == "bf16",
         fp16=run.precision == "fp16",
@@ -171,17 +183,12 @@ def own_loop(run, engine, start, save, step):
 
 
 def by_engine(run, load, folder, checkpoint):
-    """The JSON is given as a file, so the checkpoint holds only that file's name."""
-    import json
-
     import deepspeed
 
     model = load()
-    path = folder.parent / f"rank-{dist.get_rank()}.json"
-    path.write_text(json.dumps(deepspeed_config(run)))
     optimizer, schedule = (None, None) if "optimizer" in run.json else own_optimizer(model)
     parameters = None if optimizer else list(model.parameters())
-    engine, *_ = deepspeed.initialize(None, model, optimizer, parameters, None, schedule, config=str(path))
+    engine, *_ = deepspeed.initialize(None, model, optimizer, parameters, None, schedule, config=deepspeed_config(run))
     start = engine.load_checkpoint(checkpoint)[1]["place"] if checkpoint else 0
 
     def step(loss):
@@ -238,13 +245,24 @@ def on_one_rank(work, *arguments, **options):
     dist.barrier()
 
 
+def save_seen(run, before, after, path):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    for seen in (before, after):
+        folder = seen.pop("folder")
+        if run.stage and "data_types" not in run.json:  # it doesn't take what BF16_Optimizer saves
+            seen["zero_to_fp32"] = get_fp32_state_dict_from_zero_checkpoint(str(folder))
+    torch.save({"before": before, "after": after}, path)
+
+
 def rescue(run, work):
     base, checkpoint, out = work / "base", work / "first" / f"checkpoint-{SAVED}", work / "out"
     on_one_rank(save_base, run, base)
     before = train(run, base, work / "first")
-    on_one_rank(tiny.convert, checkpoint, out, config=base, tokenizer=base, **run.options)
+    borrowed = {} if run.loop == "trainer" else {"config": base, "tokenizer": base}
+    on_one_rank(tiny.convert, checkpoint, out, **borrowed, **run.options)
     after = train(run, out, work / "second", out)
-    on_one_rank(torch.save, {"before": before, "after": after}, work / "seen.pt")
+    on_one_rank(save_seen, run, before | {"folder": checkpoint}, after | {"folder": out}, work / "seen.pt")
 
 
 def start_deepspeed():

@@ -71,13 +71,10 @@ def check_ranks(location: Location, files: list[str], ranks: int) -> None:
         raise InputError(cause, "Move those that an earlier save left out of the folder.")
 
 
-def unsupported(location: Location, tag: str, feature: str, remedy: str = "") -> InputError:
+def unsupported(location: Location, feature: str) -> InputError:
     """The refusal of a save that can't be written again exactly. `feature` completes "It was saved with"."""
-    cause = f"{location.name} was saved by DeepSpeed with {feature}, so its training state can't be carried."
-    weights_alone = "To convert the weights alone, pass a folder that the run's save_pretrained or save_model wrote"
-    if tag:
-        weights_alone += f", with no {tag} in it"
-    return InputError(cause, f"{remedy} {weights_alone}.".strip())
+    cause = f"DeepSpeed saved {location.name} with {feature}, which qkconvert can't write again."
+    return InputError(cause, "Convert a folder that the run's save_pretrained wrote, and start a new run from that.")
 
 
 def _choose_tag(location: Location, tags: list[str]) -> str:
@@ -108,4 +105,4 @@ def _refuse_other_kinds(location: Location, tag: str) -> None:
         raise InputError(cause, "Convert the checkpoint that it was made from, then run ds_to_universal on the output.")
     for pattern, feature in _OTHER_KINDS.items():
         if found := next((name for name in names if re.fullmatch(pattern, name)), None):
-            raise unsupported(location, tag, f"{feature} ({found})")
+            raise unsupported(location, f"{feature} ({found})")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,9 @@ class Flat:
 
     def piece(self, name: str, rank: int) -> Piece:
         raise NotImplementedError
+
+    def length_on(self, rank: int) -> int:
+        return self.length
 
     def padding(self, rank: int) -> int:
         """The elements at the end of this rank's partition that DeepSpeed leaves out of the saved master weights."""
@@ -110,6 +113,32 @@ class Striped(Flat):
         share = _share(self.shapes[name], self.ranks)
         left_over = math.prod(self.shapes[name]) - rank * share
         return Piece(rank * share, self.starts[name], min(max(left_over, 0), share))
+
+
+@dataclass(frozen=True)
+class Overlapping:
+    """Muon's momentum in stages 1 and 2. Each rank has the whole of every matrix that reaches into its partition."""
+
+    flat: Flat
+
+    def length_on(self, rank: int) -> int:
+        return sum(self._sizes(rank).values())
+
+    def gather(self, name: str, partitions: Sequence[Lazy]) -> Lazy:
+        rank = self.flat.starts[name] // self.flat.length
+        sizes = self._sizes(rank)
+        start = sum(sizes[other] for other in takewhile(lambda other: other != name, sizes))
+        return partitions[rank].flat(start, start + sizes[name]).reshape(self.flat.shapes[name])
+
+    def partition(self, rank: int, tensors: Mapping[str, Lazy], dtype: torch.dtype) -> Lazy:
+        return Lazy.concat([_zeros(0, dtype), *(tensors[name] for name in self._sizes(rank))])
+
+    def _sizes(self, rank: int) -> dict[str, int]:
+        shapes = self.flat.shapes.items()
+        return {name: math.prod(shape) for name, shape in shapes if self.flat.piece(name, rank).length}
+
+
+Layout = Flat | Overlapping
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from ..pickles import read_pickle
 from ..records import Record
 from ..training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from .files import FROM_EVERY_NODE, check_ranks, find_zero_files, unsupported
-from .partitions import Flat, Partitioning, Shapes, Striped
+from .partitions import Flat, Layout, Overlapping, Partitioning, Shapes, Striped
 from .settings import find_partitioning, joined
+from .unpartitioned import unpartitioned_masters, unpartitioned_state
 
 _PARALLELISM = {"tp_degree": "tensor parallelism", "pp_degree": "pipeline parallelism"}
 
@@ -58,20 +59,21 @@ class ZeroCheckpoint:
     def weights(self) -> dict[str, Lazy]:
         """The best copy of each tensor, which is the master for those that train."""
         weights = {name: tensor for name, tensor in self.module.items() if tensor.numel}
-        weights |= self._frozen | self._masters()
-        for alias, name in (self.models[0].get("shared_params") or {}).items():
+        weights |= unpartitioned_masters(self.models[0]) if self.is_stage_0 else self._frozen | self._masters()
+        for alias, name in self._aliases().items():
             if name in weights:
                 weights[alias] = weights[name]
         return weights
 
     def training_state(self) -> TrainingState:
+        if self.is_stage_0:
+            return unpartitioned_state(self.models[0])
         if not self.shards:
             raise CannotCarry("DeepSpeed's optim_states files are not there", "If a copy has them, convert that one.")
         groups, states = [], dict[Key, ParamState]()
         for group in self.groups:
             groups.append(ParamGroup(group.settings, list(group.shapes), list(group.shapes)))
-            for index, flat in group.flats.items():
-                states |= self._states(index, flat)
+            states |= self._states(group)
         return TrainingState([OptimizerState(groups, states)], self._masters())
 
     def _open(self) -> None:
@@ -81,6 +83,7 @@ class ZeroCheckpoint:
         self.models: list[dict[str, Any]] = [self._read(file) for file in self.files.model]
         self.ranks: int = self.models[0]["dp_world_size"]
         self.is_stage_3 = "zero_pp_rank" in self.files.model[0].rpartition("/")[2]
+        self.is_stage_0 = self.models[0].get("optimizer") is not None
         self._refuse_parallelism()
         self.shards = [Shard(file, self._read(file)) for file in self.files.optimizer]
         self._check_shards()
@@ -134,16 +137,23 @@ class ZeroCheckpoint:
             settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
             self.groups.append(Group(settings, shapes, dict(zip(group["params"], flats, strict=True))))
         for rank, shard in enumerate(self.shards):
-            for index, flat in self.flats().items():
+            for index, flat in self._flats().items():
                 if shard.masters[index].numel not in (flat.length, flat.length - flat.padding(rank)):
                     raise self._unsupported(f"partitions of other sizes than ZeRO's ({shard.file})")
 
-    def flats(self) -> dict[int, Flat]:
+    def _aliases(self) -> dict[str, str]:
+        """The first name of each tied weight, by its other names. Stage 0 tells only by saving them as one tensor."""
+        if not self.is_stage_0:
+            return self.models[0].get("shared_params") or {}
+        first_names: dict[int, str] = {}
+        return {name: first_names.setdefault(id(tensor), name) for name, tensor in self.module.items()}
+
+    def _flats(self) -> dict[int, Flat]:
         return {index: flat for group in self.groups for index, flat in group.flats.items()}
 
     def _masters(self) -> dict[str, Lazy]:
         masters = {}
-        for index, flat in self.flats().items():
+        for index, flat in self._flats().items():
             partitions = [shard.masters[index] for shard in self.shards]
             masters |= {name: flat.gather(name, partitions) for name in flat.shapes}
         return masters
@@ -161,33 +171,53 @@ class ZeroCheckpoint:
             frozen[name] = flat.gather(name, partitions)
         return frozen
 
-    def _states(self, index: int, flat: Flat) -> dict[str, ParamState]:
-        """Each parameter gets its own part of the moments, and the step count that they all share."""
-        ranks = [shard.state_of(index) for shard in self.shards]
-        states: dict[str, ParamState] = {name: {} for name in flat.shapes}
-        for key, value in ranks[0].items():
-            partitions = [state.get(key) for state in ranks]
-            if is_scalar(value):
-                parts = dict.fromkeys(states, value)
-            elif all(isinstance(part, Lazy) and part.shape == (flat.length,) for part in partitions):
-                parts = {name: flat.gather(name, partitions) for name in states}
-            else:
-                raise self._unsupported(f"an optimizer whose {key} has no value for each weight")
-            for name, part in parts.items():
-                states[name][key] = part
-        return {name: state for name, state in states.items() if state}
+    def is_overlapping(self, group: Group) -> bool:
+        """Whether a group's state is laid out as Muon's, which it is in stages 1 and 2 unless it is offloaded."""
+        if self.is_stage_3 or not group.settings.get("use_muon"):
+            return False
+        [(index, flat)] = group.flats.items()
+        return _fits(Overlapping(flat), [shard.state_of(index) for shard in self.shards])
+
+    def _states(self, group: Group) -> dict[Key, ParamState]:
+        states: dict[Key, ParamState] = {}
+        for index, flat in group.flats.items():
+            layout = Overlapping(flat) if self.is_overlapping(group) else flat
+            by_rank = [shard.state_of(index) for shard in self.shards]
+            if not _fits(layout, by_rank):
+                keys = ", ".join(map(str, by_rank[0]))
+                raise CannotCarry(f"its state ({keys}) has no value for each weight, so ZeRO's can't be cut again")
+            if by_rank[0]:
+                states |= {name: _own_part(layout, name, by_rank) for name in flat.shapes}
+        return states
 
     def _unsupported(self, feature: str) -> InputError:
-        return unsupported(self.location, self.files.tag, feature)
+        return unsupported(self.location, feature)
 
     def _mixed(self, one: str, other: str) -> InputError:
         cause = f"In {self.location.name}, {one} and {other} are from different steps."
         return InputError(cause, "Copy the files of one save from every node, or convert an earlier checkpoint.")
 
 
-def is_scalar(value: Any) -> bool:
-    """Whether an entry of the optimizer's state is a count or a setting, not a value for each weight."""
-    return not isinstance(value, Record) and all(tensor.shape == () for tensor in leaves(value))
+def is_elementwise(value: Any) -> bool:
+    """Whether an entry of a partition's state has a value for each weight, unlike a count or a setting."""
+    return isinstance(value, Lazy) and len(value.shape) > 0
+
+
+def _fits(layout: Layout, by_rank: list[ParamState]) -> bool:
+    """Whether every rank has the same entries, with tensors of the layout's length."""
+    for rank, state in enumerate(by_rank):
+        shapes = {tuple(tensor.shape) for tensor in leaves(state)}
+        if state.keys() != by_rank[0].keys() or leaves(state, Record) or shapes - {(), (layout.length_on(rank),)}:
+            return False
+    return True
+
+
+def _own_part(layout: Layout, name: str, by_rank: list[Any]) -> Any:
+    """One parameter's state: its own part of the moments, and the step count that it shares with the others."""
+    first = by_rank[0]
+    if isinstance(first, dict):
+        return {key: _own_part(layout, name, [state[key] for state in by_rank]) for key in first}
+    return layout.gather(name, by_rank) if is_elementwise(first) else first
 
 
 def _progress(shard: Shard) -> list[float]:

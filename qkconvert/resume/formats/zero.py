@@ -1,5 +1,6 @@
 """DeepSpeed's checkpoints. ZeRO's flat partitions shift when gains are added, so they are all cut again."""
 
+import copy
 import itertools
 import shutil
 from collections import OrderedDict
@@ -17,10 +18,11 @@ from ...checkpoint.pickles import read_pickle
 from ...checkpoint.records import Global, Record
 from ...checkpoint.training_state import Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ...checkpoint.zero.files import LATEST, RECOVERY_SCRIPTS
-from ...checkpoint.zero.partitions import Flat, Joined, Striped
-from ...checkpoint.zero.reader import Group, Shard, ZeroCheckpoint, is_scalar
+from ...checkpoint.zero.partitions import Joined, Layout, Overlapping, Striped
+from ...checkpoint.zero.reader import Group, ZeroCheckpoint, is_elementwise
 from ..storage import write_pickle
 
+_Files = Iterator[tuple[str, dict[str, Any]]]  # the source's path of each, and its new content
 _SCRATCH_FILE = "computed.tmp"
 _TRAINERS_SCHEDULE = "scheduler.pt"
 _BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs"}  # the lists in a schedule's state
@@ -37,26 +39,41 @@ class Zero:
     def read(self) -> TrainingState:
         self._source = ZeroCheckpoint(self._location)
         state = self._source.training_state()
+        if self._source.is_stage_0:
+            return state
         return replace(state, optimizers=[self._with_dropped_group(state.optimizers[0])])
 
     def write(self, state: TrainingState, folder: Path) -> None:
-        source, [optimizer] = self._source, state.optimizers
-        tag = source.files.tag or self._location.folder.name
+        tag = self._source.files.tag or self._location.folder.name
         (folder / tag).mkdir(parents=True, exist_ok=True)
         weights = self._state_dict_in(folder)
-        groups = self._cut(optimizer, state.masters)
-        tensors = optimizer.states, state.masters, self._frozen(weights, state.masters)
-        with _computed_once(tensors, folder / _SCRATCH_FILE) as (states, masters, frozen):
-            for rank, shard in enumerate(source.shards):
-                write_pickle(self._optim_states(rank, groups, states, masters), folder / tag / Path(shard.file).name)
-            for rank, file in enumerate(source.files.model):
-                write_pickle(self._model_states(rank, groups, weights, frozen), folder / tag / Path(file).name)
-        if len(groups) > len(source.groups):
-            self._write_schedule(folder, len(groups))
+        files = self._unpartitioned if self._source.is_stage_0 else self._partitioned
+        for file, content in files(state, weights, folder):
+            write_pickle(content, folder / tag / Path(file).name)
         for script in RECOVERY_SCRIPTS:
             if script in self._location.sizes:
                 shutil.copy(self._location.fetch(script), folder / script)
         (folder / LATEST).write_text(tag, encoding="utf-8")
+
+    def _unpartitioned(self, state: TrainingState, weights: dict[str, Lazy], folder: Path) -> _Files:
+        [optimizer], [model], [file] = state.optimizers, self._source.models, self._source.files.model
+        saved = optimizer.state_dict(with_names=False)
+        if state.masters:
+            masters = [list(map(state.masters.__getitem__, group.names or [])) for group in optimizer.groups]
+            saved = model["optimizer"] | {"optimizer_state_dict": saved, "fp32_groups": masters}
+        yield file, model | {"module": OrderedDict(weights), "optimizer": saved}
+
+    def _partitioned(self, state: TrainingState, weights: dict[str, Lazy], folder: Path) -> _Files:
+        source, [optimizer] = self._source, state.optimizers
+        groups = self._cut(optimizer, state.masters)
+        tensors = optimizer.states, state.masters, self._frozen(weights, state.masters)
+        with _computed_once(tensors, folder / _SCRATCH_FILE) as (states, masters, frozen):
+            for rank, file in enumerate(source.files.optimizer):
+                yield file, self._optim_states(rank, groups, states, masters)
+            for rank, file in enumerate(source.files.model):
+                yield file, self._model_states(rank, groups, weights, frozen)
+        if len(groups) > len(source.groups):
+            self._write_schedule(folder, len(groups))
 
     def _with_dropped_group(self, optimizer: OptimizerState) -> OptimizerState:
         """Where only matrices train, DeepSpeed drops the Trainer's empty second group, which the gains may fill."""
@@ -97,10 +114,12 @@ class Zero:
         shard = self._source.shards[rank]
         flat_states, flat_masters, param_groups = {}, [], []
         for place, group in enumerate(groups):
+            like = self._source.groups[min(place, len(self._source.groups) - 1)]
             param_groups.append(group.settings | {"params": list(group.flats)})
             for index, flat in group.flats.items():
-                if state := _flat_state(flat, rank, states, self._old_state(shard, place)):
-                    flat_states[index] = state
+                if old := shard.state_of(next(iter(like.flats), 0)):
+                    layout = Overlapping(flat) if self._source.is_overlapping(like) else flat
+                    flat_states[index] = _partition_state(layout, rank, {n: states[n] for n in flat.shapes}, old)
                 master = flat.partition(rank, masters, shard.masters[0].dtype)
                 is_trimmed = "zero_stage" in shard.zero  # BF16_Optimizer keeps the padding
                 flat_masters.append(master.flat(0, flat.length - flat.padding(rank)) if is_trimmed else master)
@@ -109,12 +128,6 @@ class Zero:
         if not shard.is_stage_3:
             zero |= {key: value for key, value in _layout(groups, rank).items() if key in zero}
         return shard.content | {"optimizer_state_dict": zero}
-
-    def _old_state(self, shard: Shard, place: int) -> ParamState:
-        """The state of the first flat tensor of the source's group in this place, or else of any."""
-        groups = self._source.groups
-        indices = groups[place].flats if place < len(groups) else ()
-        return shard.state_of(next(iter(indices), 0))
 
     def _model_states(
         self, rank: int, groups: list[Group], weights: dict[str, Lazy], frozen: dict[str, Lazy]
@@ -136,15 +149,16 @@ class Zero:
         return model
 
 
-def _flat_state(flat: Flat, rank: int, states: dict[Key, ParamState], old: ParamState) -> ParamState:
-    """The state of one partition. Its parameters share one step count, so that is kept from the `old` state."""
-    flat_state = {}
-    for key, value in old.items():
-        if is_scalar(value):
-            flat_state[key] = value
-        else:
-            flat_state[key] = flat.partition(rank, {name: states[name][key] for name in flat.shapes}, value.dtype)
-    return flat_state
+def _partition_state(layout: Layout, rank: int, by_name: dict[str, Any], old: Any) -> Any:
+    """One rank's state for a flat tensor. Its parameters share one step count, so that is kept from the `old` state."""
+    if isinstance(old, dict):
+        state = {}
+        for key, value in old.items():
+            state[key] = _partition_state(layout, rank, {name: own[key] for name, own in by_name.items()}, value)
+        return state
+    if is_elementwise(old):
+        return layout.partition(rank, by_name, old.dtype)
+    return copy.copy(old)  # or sub-groups would share one count, which each of them raises
 
 
 def _layout(groups: list[Group], rank: int) -> dict[str, Any]:
