@@ -232,7 +232,9 @@ FAULTS = {
     "no model_states file": removing("*model*"),
     "which hold the weights in stage 3": removing("*optim*"),
     "model_states.pt are from different steps": setting("*rank_1*model*", global_steps=5),
-    "optim_states.pt are from different steps": in_the_optimizer("*rank_1*optim*", lambda o: o["state"][0].update(step=5)),
+    "optim_states.pt are from different steps": in_the_optimizer(
+        "*rank_1*optim*", lambda o: o["state"][0].update(step=5)
+    ),
     "truncated": truncated,
     "other sizes": lambda folder: edit(folder, "*rank_1*optim*", with_a_short_master),
     "doesn't know": setting("*optim*", optimizer_state_dict={}),
@@ -250,7 +252,9 @@ def test_what_cannot_be_written_again_is_refused_by_name(stage_3, out, refused, 
 
 
 def test_the_trainers_checkpoint_is_asked_for_in_place_of_its_part(stage_3, out, refused):
-    assert "Pass the folder above it" in refused(stage_3 / TAG, "--out", out, "--config", stage_3, "--tokenizer", stage_3)
+    assert "Pass the folder above it" in refused(
+        stage_3 / TAG, "--out", out, "--config", stage_3, "--tokenizer", stage_3
+    )
 
 
 def test_gathered_weights_of_another_step_are_refused(runs, stage_3, out, refused):

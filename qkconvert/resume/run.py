@@ -93,9 +93,11 @@ class SavedRun:
         """What `write_state` and `write_weights` add to the output."""
         if not self._contents or not self._plan:
             return 0
-        files = [*self._contents.opaque, *self._contents.deepspeed_files]
+        files = list(self._contents.opaque)
         files += [file for save in self._contents.saves for file in save.files]
         stored = sum(self._source.location.sizes[file] for file in set(files))
+        if self._zero:
+            return stored + self._zero.disk_bytes
         return stored + (self._source.weights.nbytes if self._needs_pickle else 0)
 
     @property
@@ -109,7 +111,7 @@ class SavedRun:
         parts = self._parts(self._contents)
         return Resumption(
             saved_by=self._contents.saved_by,
-            step=self._contents.step,
+            step=self._zero.step if self._zero and self._contents.step is None else self._contents.step,
             carried=[PART_NAMES[part] for part in parts],
             script=self.script.for_folder(self._out),
             parts=parts,
@@ -126,9 +128,9 @@ class SavedRun:
         """Call this once `folder` holds the converted weights."""
         if not self._plan:
             return
-        self._plan.format.write(self._plan.carry.apply(converted), folder)
-        if self._plan.format is not self._plan.saves:
+        if self._zero:  # first, since DeepSpeed's format may write the schedule again
             self._plan.saves.write(TrainingState([]), folder)
+        self._plan.format.write(self._plan.carry.apply(converted), folder)
         self._write_notes(folder)
 
     def copy_state(self, written: Path, folder: Path) -> None:
@@ -181,11 +183,17 @@ class SavedRun:
         parts, outcome = contents.parts(), self._plan.carry.outcome
         if outcome.carried or (self._plan.state.optimizers and not outcome.restarts):
             parts.add("optimizer")
+        if self._zero:
+            parts |= self._zero.parts()
         if outcome.masters:
             parts.add("master_weights")
         if self._plan.saves.holds_model and not parts:  # a distributed checkpoint of the weights alone
             parts.add("weight_copies")
         return [part for part in PART_NAMES if part in parts]
+
+    @property
+    def _zero(self) -> Zero | None:
+        return self._plan.format if self._plan and isinstance(self._plan.format, Zero) else None
 
     @property
     def _needs_pickle(self) -> bool:

@@ -16,16 +16,19 @@ from ...checkpoint.lazy import Lazy, leaves, map_leaves
 from ...checkpoint.location import Location
 from ...checkpoint.pickles import read_pickle
 from ...checkpoint.records import Global, Record
-from ...checkpoint.training_state import Key, OptimizerState, ParamGroup, ParamState, TrainingState
+from ...checkpoint.training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ...checkpoint.zero.files import LATEST, RECOVERY_SCRIPTS
 from ...checkpoint.zero.partitions import Joined, Layout, Overlapping, Striped
 from ...checkpoint.zero.reader import Group, ZeroCheckpoint, is_elementwise
+from ...families.names import is_qk_projection
+from ...results.resumption import Part
 from ..storage import write_pickle
 
 _Files = Iterator[tuple[str, dict[str, Any]]]  # the source's path of each, and its new content
 _SCRATCH_FILE = "computed.tmp"
 _TRAINERS_SCHEDULE = "scheduler.pt"
 _BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs"}  # the lists in a schedule's state
+_DEEPSPEEDS_TENSORS = ("module", "optimizer", "frozen_param_fragments")
 _FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 
 
@@ -39,9 +42,35 @@ class Zero:
     def read(self) -> TrainingState:
         self._source = ZeroCheckpoint(self._location)
         state = self._source.training_state()
+        self._refuse_copies_of_the_weights()
         if self._source.is_stage_0:
             return state
         return replace(state, optimizers=[self._with_dropped_group(state.optimizers[0])])
+
+    @property
+    def step(self) -> int:
+        return self._source.models[0]["global_steps"]
+
+    def parts(self) -> set[Part]:
+        """What the files hold beside the optimizer and the weights."""
+        model = self._source.models[0]
+        parts: set[Part] = {"step"}
+        if model.get("lr_scheduler") is not None:
+            parts.add("schedule")
+        if any(tensor.dtype == torch.float16 for tensor in self._source.module.values()):
+            parts.add("loss_scale")
+        return parts
+
+    @property
+    def disk_bytes(self) -> int:
+        """The save once more, and room for what is computed to wait in until every rank has had its part."""
+        source = self._source
+        stored = sum(self._location.sizes[file] for file in (*source.files.model, *source.files.optimizer))
+        weights = source.weights()
+        changing = sum(tensor.numel for name, tensor in weights.items() if is_qk_projection(name))
+        share = changing / max(sum(tensor.numel for tensor in set(weights.values())), 1)
+        frozen = leaves([model.get("frozen_param_fragments") for model in source.models])
+        return stored + round(2 * share * stored) + sum(tensor.nbytes for tensor in frozen)
 
     def write(self, state: TrainingState, folder: Path) -> None:
         tag = self._source.files.tag or self._location.folder.name
@@ -74,6 +103,15 @@ class Zero:
                 yield file, self._model_states(rank, groups, weights, frozen)
         if len(groups) > len(source.groups):
             self._write_schedule(folder, len(groups))
+
+    def _refuse_copies_of_the_weights(self) -> None:
+        """A script's client_state passes through, so an average of the weights in it would keep the old q and k."""
+        weights = self._source.weights()
+        shapes = {tuple(t.shape) for name, t in weights.items() if is_qk_projection(name) and len(t.shape) == 2}
+        for key, value in self._source.models[0].items():
+            if key not in _DEEPSPEEDS_TENSORS and any(tuple(tensor.shape) in shapes for tensor in leaves(value)):
+                cause = f"DeepSpeed's client_state has a copy of the weights under {key!r}, with the source's q and k"
+                raise CannotCarry(cause, "Load the checkpoint in your script, and save it again without that key.")
 
     def _with_dropped_group(self, optimizer: OptimizerState) -> OptimizerState:
         """Where only matrices train, DeepSpeed drops the Trainer's empty second group, which the gains may fill."""
