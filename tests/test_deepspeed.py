@@ -237,7 +237,7 @@ FAULTS = {
     ),
     "truncated": truncated,
     "other sizes": lambda folder: edit(folder, "*rank_1*optim*", with_a_short_master),
-    "doesn't know": setting("*optim*", optimizer_state_dict={}),
+    "unfamiliar contents": setting("*optim*", optimizer_state_dict={}),
     "no value for each weight": in_the_optimizer("*optim*", lambda o: o["state"][0].update(factor=torch.ones(3, 3))),
     "a copy of the weights": setting("*model*", ema={"model.layers.0.self_attn.q_proj.weight": torch.ones(48, 33)}),
     "names 'global_step5', which is not there": lambda folder: (folder / "latest").write_text("global_step5"),

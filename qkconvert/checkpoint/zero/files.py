@@ -27,7 +27,6 @@ _OTHER_KINDS = {  # by a file's name within the save
     r"(layer_\d+_)?expert_\d+_mp_rank_.*|expp_rank_.*": "expert parallelism",
     r"layer_\d+-.*": "pipeline parallelism",
     r".*mp_rank_0*[1-9]\d*_.*": "tensor parallelism",
-    r"offloaded_tensors/.*": "its optimizer offloaded to NVMe",
 }
 
 
@@ -103,6 +102,8 @@ def _refuse_other_kinds(location: Location, tag: str) -> None:
     if "zero/optimizer_state.pt" in names:
         cause = f"{location.name} is a universal checkpoint of DeepSpeed's."
         raise InputError(cause, "Convert the checkpoint that it was made from, then run ds_to_universal on the output.")
+    if (location.folder / tag / "offloaded_tensors").is_dir():
+        raise unsupported(location, "its optimizer offloaded to NVMe")
     for pattern, feature in _OTHER_KINDS.items():
         if found := next((name for name in names if re.fullmatch(pattern, name)), None):
             raise unsupported(location, f"{feature} ({found})")

@@ -48,7 +48,7 @@ class ZeroCheckpoint:
         try:
             self._open()
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            feature = f"contents that qkconvert doesn't know ({type(error).__name__}: {first_line(error)})"
+            feature = f"unfamiliar contents ({first_line(error)})"
             raise self._unsupported(feature) from error
 
     @property

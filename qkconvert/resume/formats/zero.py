@@ -1,6 +1,5 @@
 """DeepSpeed's checkpoints. ZeRO's flat partitions shift when gains are added, so they are all cut again."""
 
-import copy
 import itertools
 import shutil
 from collections import OrderedDict
@@ -196,7 +195,7 @@ def _partition_state(layout: Layout, rank: int, by_name: dict[str, Any], old: An
         return state
     if is_elementwise(old):
         return layout.partition(rank, by_name, old.dtype)
-    return copy.copy(old)  # or sub-groups would share one count, which each of them raises
+    return old.load() if isinstance(old, Lazy) else old  # a copy, or sub-groups would all raise the same count
 
 
 def _layout(groups: list[Group], rank: int) -> dict[str, Any]:
