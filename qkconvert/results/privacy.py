@@ -32,7 +32,7 @@ def public_name(name: str) -> str:
 def without_paths(value: Any, paths: Collection[str]) -> Any:
     """A result, a list or a text, without the folders of any absolute path or of the given `paths`."""
     folders = set()
-    for path in map(PurePath, [*paths, Path.home() / "file"]):
+    for path in [*map(PurePath, paths), Path.home() / "file"]:
         folders |= {str(parent) for parent in path.parents if parent.name}
     known = "|".join(re.escape(folder) for folder in sorted(folders, key=len, reverse=True))
     pattern = re.compile(_FOLDERS.format(known=known or "~"), re.VERBOSE)
