@@ -201,32 +201,6 @@ def test_a_compiled_models_names_are_kept(tmp_path, out):
     assert optimizer.param_groups[0]["param_names"] == script(model).param_groups[0]["param_names"]
 
 
-def test_it_does_not_guess_which_layer_was_frozen(tmp_path, out):
-    model, script = tiny.model(), freezing("layers.0.")
-    save_run(tmp_path / "run", model, script(model))
-    assert "some parameters were frozen" in warnings_of(tmp_path / "run", out)
-    assert not load_run(out, script)[1].state
-
-
-def test_another_optimizer_starts_afresh_on_the_same_schedule(tmp_path, out):
-    first = resuming.trainer(tiny.model(), tmp_path / "first", optim="adafactor")
-    first.train()
-    assert "optimizer state of" in warnings_of(tmp_path / "first/checkpoint-3", out)
-    second = resuming.trainer(tiny.load(out), tmp_path / "second", optim="adafactor")
-    second.train(resume_from_checkpoint=str(out))
-    assert resuming.logged(second, "learning_rate") == resuming.logged(first, "learning_rate")
-
-
-def test_8_bit_moments_are_dropped(checkpoint, out):
-    saved = torch.load(checkpoint / "optimizer.pt")
-    saved["state"] = {
-        i: {"step": 3, "state1": s["exp_avg"].byte(), "absmax1": torch.ones(1)} for i, s in saved["state"].items()
-    }
-    torch.save(saved, checkpoint / "optimizer.pt")
-    assert "absmax1" in warnings_of(checkpoint, out)
-    assert not load_run(out, usual)[1].state
-
-
 def test_a_finished_model_has_nothing_to_carry(source, out):
     (source / "trainer_state.json").write_text('{"global_step": 5, "max_steps": 5}')
     assert tiny.convert(source, out, init="rms").resume is None

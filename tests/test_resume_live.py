@@ -112,6 +112,7 @@ def test_only_the_gains_are_spared_decay(wrapped):
 
 def test_groups_of_the_scripts_own_keep_their_order():
     model = tiny.model()
+    model.model.embed_tokens.requires_grad_(False), model.model.norm.requires_grad_(False)
     layers = [list(layer.parameters()) for layer in model.model.layers]
     optimizer = AdamW([{"params": layers[1] + layers[0]}, {"params": [model.lm_head.weight], "weight_decay": 0}])
     patch(model, optimizer, init="rms", max_kl=100)
@@ -153,7 +154,8 @@ def test_a_failure_leaves_the_optimizer_as_it_was(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda model: torch.optim.Adagrad(model.parameters()), "this is Adagrad"),
+        (lambda model: AdamW(model.model.layers.parameters()), "embed_tokens.weight is trainable, but in no optimizer"),
+        (lambda model: [AdamW(model.parameters()), AdamW([model.lm_head.weight])], "in more than one"),
         (lambda model: AdamW(tiny.model().parameters()), "none of this model's parameters"),
         (lambda model: "adamw", "not str"),
     ],

@@ -50,6 +50,23 @@ def peers(name: str, names: Iterable[str]) -> list[str]:
     return [other for other in names if other.startswith(layer) and word in other.removeprefix(layer)]
 
 
+def is_temperature(name: str) -> bool:
+    return name.endswith(".temperature")
+
+
+def kind_of(name: str) -> str:
+    """A name without its numbers, which is the same in every layer."""
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
+
+
+def saved_beside(saved: str, relative: str, name: str) -> str:
+    """What a run will call `name`, given that its wrappers turned `relative`, in the same layer, into `saved`."""
+    old, new = relative.split("."), name.split(".")
+    while old and old[0] == new[0]:
+        del old[0], new[0]
+    return ".".join(saved.split(".")[: -len(old)] + new)
+
+
 def wrapper_prefix(names: Iterable[str]) -> str:
     """What torch.compile or DDP put before the saved names, and will expect there again."""
     found = _WRAPPER_PREFIX.match(next(iter(names), ""))

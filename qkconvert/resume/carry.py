@@ -1,4 +1,4 @@
-"""The converted model's training state, made from the source's. Nothing here knows of files."""
+"""The converted model's training state, made from the source's. Nothing here knows how it is saved."""
 
 import itertools
 from dataclasses import dataclass, field, replace
@@ -7,15 +7,22 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoint.lazy import Lazy, map_leaves
-from ..checkpoint.training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
+from ..checkpoint.lazy import Lazy, leaves
+from ..checkpoint.training_state import CannotCarry, Key, ParamGroup, ParamState, TrainingState
 from ..engine.conversion import Converted
-from .groups import Names, decays_gains, possible_names, regroup
-from .moments import Moments, is_adam
-from .param_mapping import ParamMapping, wrapper_prefix
+from ..errors import InputError
+from ..families.names import is_gain, peers
+from .changes import Changes
+from .finite import checked_on_reading
+from .groups import Names, decays_gains, regroup, training_of
+from .names_file import WRITE_NAMES, read_names
+from .naming import NameSearch, Naming, Slot
+from .param_mapping import ParamMapping
+from .rules import Role, Unpacked
+from .saved_names import SavedNames
+from .states import Held, States
 
-_PATCH = "To keep it, load the checkpoint in your script, call qkconvert.patch(..., optimizer=optimizer), and save."
-_WARM_UP = "Warm the learning rate up again for a few hundred steps."
+_WATCH = "Watch the loss in the first steps."
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Hints:
 class Restart:
     """Parameters whose optimizer state starts afresh."""
 
-    names: list[str]  # in the source
+    names: list[str]  # in the source; only their number is certain where the cause is a doubt about names
     cause: str  # completes "They start afresh: "
     remedy: str
 
@@ -39,107 +46,197 @@ class Restart:
 class Outcome:
     """What will become of the state. The groups' settings, and so the learning rates, always pass through."""
 
-    optimizers: list[str] = field(default_factory=list)  # the kinds that were recognized, such as "Adam"
+    optimizers: list[str] = field(default_factory=list)  # the rules that were used, such as "Adam"
     carried: list[str] = field(default_factory=list)  # the source's parameters whose state is kept or mapped
     restarts: list[Restart] = field(default_factory=list)
     masters: bool = False  # fp32 master weights are carried
+    holds_weights: bool = False  # the optimizer may hold a copy of the weights, as schedule-free's z is
     decays_gains: bool = False  # the new gains join a group that has weight decay
+    # Where a run trains its norms or its q and k, but not both, its script must agree with our guess.
+    gains_taken_as_frozen: list[str] = field(default_factory=list)
+    gains_taken_as_trained: list[str] = field(default_factory=list)
 
 
 class Carry:
-    """A plan for one run's state. Making it reads no large tensor, and raises `CannotCarry` if all would be lost."""
+    """A plan for one run's state. Making it reads no tensor, and raises `CannotCarry` if all would be lost."""
 
     def __init__(self, state: TrainingState, mapping: ParamMapping, hints: Hints | None = None) -> None:
         self._state, self._mapping = state, mapping
+        self._groups = [(optimizer, group) for optimizer in state.optimizers for group in optimizer.groups]
+        self._settings = [group.settings for _, group in self._groups]
+        self._is_numbered = all(optimizer.is_numbered for optimizer in state.optimizers)
+        self._saved_names = SavedNames(mapping)
         self.outcome = Outcome(masters=bool(state.masters))
-        self._plans = [self._plan(optimizer) for optimizer in state.optimizers]
+
+        naming = self._name(hints or Hints())
+        self._old_groups = naming.groups
+        self._new_groups = regroup(naming.groups, self._settings, mapping)
+        self._held = self._by_name(naming.groups)
+        self._restart_doubtful(naming)
+        self._restart_unmappable()
+        self._describe()
 
     def tensor_bytes(self) -> list[int]:
         """The size of each of the source's tensors that is carried."""
-        sizes: list[int] = []
-        carried = [self._state.masters, *(plan.states for plan in self._plans)]
-        map_leaves(carried, Lazy, lambda lazy: sizes.append(lazy.nbytes))
-        return sizes
+        carried = [self._state.masters, *(held.state.saved for held in self._held.values())]
+        return [lazy.nbytes for lazy in leaves(carried)]
 
     def apply(self, converted: Converted) -> TrainingState:
         """Return the converted model's state, whose tensors are worked out as they are loaded.
 
         Every group has `names`, in the order in which the same script will build it. Keys are numbers or names, as
-        they came, and names keep any prefix that a wrapper gave them.
+        they came, and names keep what a wrapper added to them. Loading a tensor that is not finite is refused.
         """
-        moments = Moments(self._mapping, self._mapping.target_architecture, converted)
-        return TrainingState([plan.apply(moments) for plan in self._plans], self._masters(converted))
+        changes = Changes(self._mapping, converted)
+        states = States(self._held, changes, can_reset_counts=self._is_numbered)
+        places = iter(range(len(self._groups)))
+        optimizers = []
+        for optimizer in self._state.optimizers:
+            numbers = itertools.count()
+            groups, by_key = [], dict[Key, ParamState]()
+            for group, place in zip(optimizer.groups, places, strict=False):
+                names = self._new_groups[place]
+                saved_names = list(map(self._saved_names.for_target, names))
+                keys: list[Key] = [next(numbers) if optimizer.is_numbered else name for name in saved_names]
+                groups.append(ParamGroup(group.settings, keys, saved_names))
+                for key, name in zip(keys, names, strict=True):
+                    if like := self._template(name, place):
+                        by_key[key] = states.of(name, like)
+            optimizers.append(replace(optimizer, groups=groups, states=by_key))
+        return replace(self._state, optimizers=optimizers, masters=self._masters(changes))
 
-    def _plan(self, optimizer: OptimizerState) -> "_Plan":
-        mapping, states = self._mapping, optimizer.states
-        keys = [group.keys for group in optimizer.groups]
-        settings = [group.settings for group in optimizer.groups]
+    # Naming.
+
+    def _name(self, hints: Hints) -> Naming:
         given = [
-            (group.names or []) if optimizer.is_numbered else list(map(str, group.keys)) for group in optimizer.groups
+            group.names if optimizer.is_numbered else list(map(str, group.keys)) for optimizer, group in self._groups
         ]
-        prefix = wrapper_prefix(itertools.chain(*given))
-        namings = [[[name.removeprefix(prefix) for name in names] for names in given]]
-        if list(map(len, given)) != list(map(len, keys)):
-            shapes = {key: state["exp_avg"].shape for key, state in states.items() if is_adam(state)}
-            namings = possible_names([list(map(shapes.get, group)) for group in keys], mapping.source)
-        if not namings or not set(itertools.chain(*namings[0])) <= mapping.source.keys():
-            raise CannotCarry("its groups can't be matched to the model's parameters", _PATCH)
-        pairs = zip(itertools.chain(*namings[0]), itertools.chain(*keys), strict=True)
-        named = {name: states[key] for name, key in pairs if states.get(key)}
-        restart = None
-        if not all(map(is_adam, named.values())):
-            kinds = ", ".join(sorted({str(key) for state in named.values() for key in state}))
-            restart = Restart(list(named), f"it is not Adam or AdamW in floating point (it holds {kinds})", _WARM_UP)
-        elif any(state["exp_avg"].shape != mapping.source[name] for name, state in named.items()):
-            raise CannotCarry("its shapes are not the model's")
-        elif named and len(namings) > 1:
-            restart = Restart(list(named), "some parameters were frozen, and it doesn't tell which", _PATCH)
-        if restart and not optimizer.is_numbered:  # FSDP refuses a state that has no moments
-            raise CannotCarry(restart.cause, restart.remedy)
-        if restart:
-            self.outcome.restarts.append(restart)
-            named = {}
-        if named:
-            self.outcome.optimizers.append("Adam")
-        groups = regroup(namings[0], settings, mapping)
-        self.outcome.carried += named
-        self.outcome.decays_gains |= decays_gains(groups, settings)
-        return _Plan(optimizer, groups, named, prefix)
+        sizes = [len(group.keys) for _, group in self._groups]
+        if [len(names or ()) for names in given] == sizes:
+            return Naming(self._saved_names.resolve([names or [] for names in given]))
+        if hints.names_file:
+            return self._name_by_file(hints.names_file, sizes)
+        naming = NameSearch(self._slots(), self._settings, self._mapping, hints.folder).run()
+        if naming is None:
+            raise CannotCarry("its groups can't be matched to the model's parameters", WRITE_NAMES)
+        return naming
 
-    def _masters(self, converted: Converted) -> dict[str, Lazy]:
-        """The source's master weights where nothing changed, and else the converted model's own weights."""
-        prefix = wrapper_prefix(self._state.masters)
-        old = {name.removeprefix(prefix): lazy for name, lazy in self._state.masters.items()}
+    def _name_by_file(self, path: Path, sizes: list[int]) -> Naming:
+        try:
+            groups = self._saved_names.resolve(read_names(path, sizes))
+        except CannotCarry as error:
+            raise InputError(f"{path} doesn't describe the optimizer: {error.cause}.", WRITE_NAMES) from error
+        for name, slot in zip(itertools.chain(*groups), itertools.chain(*self._slots()), strict=True):
+            if slot and name in self._mapping.source and tuple(self._mapping.source[name]) not in slot:
+                raise InputError(f"{path} has {name} where the optimizer has a state of another shape.", WRITE_NAMES)
+        return Naming(groups)
+
+    def _slots(self) -> list[list[Slot]]:
+        known = set(map(tuple, self._mapping.source.values()))
+
+        def slot(saved: ParamState) -> Slot:
+            state = Unpacked.of(saved)
+            return frozenset(state.shapes if state.is_uniform else state.shapes & known)
+
+        return [[slot(optimizer.states.get(key, {})) for key in group.keys] for optimizer, group in self._groups]
+
+    def _by_name(self, groups: Names) -> dict[str, Held]:
+        held = {}
+        for (optimizer, group), names in zip(self._groups, groups, strict=True):
+            for key, name in zip(group.keys, names, strict=True):
+                if saved := optimizer.states.get(key):
+                    held[name] = Held(Unpacked.of(checked_on_reading(saved, name)), group.settings)
+        for name, (state, _) in held.items():
+            shape = self._mapping.source.get(name)
+            if shape is not None and state.is_uniform and state.shapes - {tuple(shape)}:
+                raise CannotCarry(f"its state for {name} doesn't have that parameter's shape")
+        return held
+
+    # What can't be carried.
+
+    def _restart_doubtful(self, naming: Naming) -> None:
+        names = [name for name in self._held if name in naming.doubtful]
+        cause = "the saved state has no names, and more than one naming fits its shapes"
+        if not all(self._held[name].state.can_restart for name in names):
+            raise CannotCarry(cause, WRITE_NAMES)
+        self._restart(Restart(names, cause, WRITE_NAMES))
+
+    def _restart_unmappable(self) -> None:
+        """An unknown state that counts its own steps is safer restarted than guessed at."""
+        names = []
+        for name, (state, _) in self._held.items():
+            is_safer = self._is_numbered and state.tensors and not state.rule.needs and state.can_restart
+            if name in self._mapping.touched and (is_safer or not state.is_uniform):
+                names.append(name)
+        keys = sorted({str(key) for name in names for key in self._held[name].state.saved})
+        self._restart(Restart(names, f"no rule tells how to convert a state that holds {', '.join(keys)}", _WATCH))
+
+    def _restart(self, restart: Restart) -> None:
+        if not restart.names:
+            return
+        if not self._is_numbered:  # a sharded format loads no state that lacks a parameter
+            raise CannotCarry(restart.cause)
+        self.outcome.restarts.append(restart)
+        for name in restart.names:
+            del self._held[name]
+
+    def _describe(self) -> None:
+        outcome, mapping = self.outcome, self._mapping
+        outcome.carried = list(self._held)
+        outcome.optimizers = list(dict.fromkeys(held.state.title for held in self._held.values()))
+        roles = {role for held in self._held.values() for role in held.state.roles.values()}
+        outcome.holds_weights = not roles.isdisjoint([Role.WEIGHTS, Role.UNKNOWN])
+        outcome.decays_gains = decays_gains(self._new_groups, self._settings)
+        trained, placed = set(itertools.chain(*self._old_groups)), set(itertools.chain(*self._new_groups))
+        for name in filter(is_gain, mapping.new):
+            training = training_of(name, trained, mapping)
+            if name in placed and not training.is_certain:
+                outcome.gains_taken_as_trained.append(name)
+            elif name not in placed and (training.is_trained or not training.is_certain):
+                outcome.gains_taken_as_frozen.append(name)
+
+    # The new state.
+
+    def _template(self, name: str, place: int) -> str | None:
+        """The source's parameter whose state this one's is made from. None leaves it for the optimizer to start."""
+        mapping, group = self._mapping, self._old_groups[place]
+        if name not in mapping.new:
+            source = mapping.source_of(name) if name in mapping.target else name
+            return source if source in self._held else None
+        parent = mapping.source_of(name)
+        if parent not in self._held and any(parent in names for names in self._old_groups):
+            return None
+        relatives = [peer for peer in map(mapping.source_of, peers(name, mapping.layer_mates(name))) if peer in group]
+        vectors = [member for member in group if len(mapping.source.get(member, ())) == 1]
+        for like in [*relatives, *vectors, parent]:
+            if like in self._held and self._held[like].state.is_uniform and (like in group or not group):
+                return like
+        return None
+
+    def _masters(self, changes: Changes) -> dict[str, Lazy]:
+        """Those of untouched parameters, and of any from outside the model, are the source's own."""
+        mapping, saved_names = self._mapping, SavedNames(self._mapping)
+        if not self._state.masters:
+            return {}
+        [names] = saved_names.resolve([list(self._state.masters)])
+        old = dict(zip(names, self._state.masters.values(), strict=True))
+        dtype = next(iter(old.values())).dtype
+        placed = set(itertools.chain(*self._new_groups))
         masters = {}
-        for name, shape in self._mapping.target.items():
-            like = old.get(self._mapping.source_of(name))
-            if like and converted.is_changed(name):
-                masters[prefix + name] = Lazy(shape, like.dtype, partial(_read, converted, name, like.dtype))
-            elif like and name in self._mapping.new:  # a bias that the new class has, and that stays zero
-                masters[prefix + name] = Lazy(shape, like.dtype, partial(torch.zeros, shape, dtype=like.dtype))
-            elif like:
-                masters[prefix + name] = like
-        return masters
+        for name, shape in mapping.target.items():
+            like = old.get(mapping.source_of(name))
+            if name in mapping.new and name in placed:
+                masters[name] = Lazy(shape, dtype, partial(_new_master, changes, name, dtype))
+            elif name not in mapping.new and like:
+                is_kept = changes.is_untouched(name)
+                masters[name] = like if is_kept else Lazy(shape, like.dtype, partial(_master, changes, name, like))
+        masters |= {name: lazy for name, lazy in old.items() if name not in mapping.source}
+        return {saved_names.for_target(name): lazy for name, lazy in masters.items()}
 
 
-def _read(converted: Converted, name: str, dtype: torch.dtype) -> torch.Tensor:
-    return converted.unrounded(name).to(dtype)
+def _new_master(changes: Changes, name: str, dtype: torch.dtype) -> torch.Tensor:
+    return changes.new_weights(name).to(dtype)
 
 
-@dataclass(frozen=True)
-class _Plan:
-    source: OptimizerState
-    groups: Names  # of the converted model
-    states: dict[str, ParamState]  # of the source, by name
-    prefix: str
-
-    def apply(self, moments: Moments) -> OptimizerState:
-        by_name = moments.translate(self.states)
-        numbers = itertools.count()
-        groups, states = [], dict[Key, ParamState]()
-        for group, names in zip(self.source.groups, self.groups, strict=True):
-            saved_names = [self.prefix + name for name in names]
-            keys: list[Key] = [next(numbers) if self.source.is_numbered else name for name in saved_names]
-            groups.append(ParamGroup(group.settings, keys, saved_names))
-            states |= {key: by_name[name] for key, name in zip(keys, names, strict=True) if name in by_name}
-        return replace(self.source, groups=groups, states=states)
+def _master(changes: Changes, name: str, old: Lazy) -> torch.Tensor:
+    return changes.weights(name, old.load()).to(old.dtype)

@@ -1,77 +1,108 @@
-"""An optimizer's groups: which parameters they held, and which they will hold when the same script runs again."""
+"""The groups that a training script will build for the converted model, given those that it built for the source."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
-import torch
+from ..families.names import is_gain, parent, peers
+from .param_mapping import ParamMapping
 
-from .param_mapping import ParamMapping, is_gain, parent
-
-Names = list[list[str]]  # of each group's parameters
-Shapes = Sequence[torch.Size | None]  # None where a parameter has no state to tell its shape
-
-# What scripts keep out of weight decay. Each treats all norms alike, so the gains will go with the other norms.
-_EXEMPTIONS: tuple[Callable[[str], bool], ...] = (
-    lambda name: "bias" in name or "norm" in name,  # transformers' Trainer
-    lambda name: "bias" in name,  # scripts written for BERT, which look for LayerNorm and find none
-    lambda name: "norm" in name,
-    lambda name: "bias" in name or "norm" in name or "embed" in name,
-)
+Names = list[list[str]]  # of each group's parameters, through all of a run's optimizers
+Settings = Sequence[dict[str, Any]]  # of each group
 
 
-def possible_names(groups: Sequence[Shapes], parameters: dict[str, torch.Size]) -> list[Names]:
-    """A saved optimizer numbers its parameters. These are the namings that fit; only a single one can be trusted."""
-    fitting: list[Names] = []
-    for split in _usual_splits(list(parameters), len(groups)):
-        # Frozen parameters are left out. If matching from either end picks the same names, there is no other way.
-        for step in (1, -1):
-            matches = [_match(s[::step], names[::step], parameters) for s, names in zip(groups, split, strict=True)]
-            naming = [match[::step] for match in matches]
-            if list(map(len, naming)) == list(map(len, groups)) and naming not in fitting:
-                fitting.append(naming)
-    return fitting
+class Training(NamedTuple):
+    """Whether a script will train a new parameter."""
+
+    is_trained: bool
+    is_certain: bool
 
 
-def _usual_splits(names: list[str], groups: int) -> Iterator[Names]:
-    if groups == 1:
-        yield [names]
-    if groups == 2:
-        for is_exempt in _EXEMPTIONS:
-            split = [list(itertools.filterfalse(is_exempt, names)), list(filter(is_exempt, names))]
-            yield from (split, split[::-1])
+def training_of(name: str, trained: Container[str], mapping: ParamMapping) -> Training:
+    """Judge by the source's parameters that are `trained`."""
+    with_parent = mapping.source_of(name) in trained
+    if not is_gain(name):
+        return Training(with_parent, is_certain=True)
+    mates = {mate: mapping.source_of(mate) in trained for mate in mapping.layer_mates(name)}
+    with_norms = any([mates.pop(norm) for norm in peers(name, mates)])  # noqa: C419
+    if with_parent == with_norms:
+        return Training(with_parent, is_certain=True)
+    # The script picks out the norms or the attention by name, and a gain's name has both "norm" and "self_attn".
+    attention = [mates.pop(mate) for mate in list(mates) if mate.startswith(mapping.attention_of(name))]
+    is_picked_to_train = not any(mates.values()) and (with_norms or all(attention))
+    return Training(is_picked_to_train, is_certain=False)
 
 
-def _match(shapes: Shapes, names: list[str], parameters: dict[str, torch.Size]) -> list[str]:
-    """For each shape in turn, the next name that has it. The list is short if the names run out."""
-    remaining = iter(names)
-    found = (next((name for name in remaining if shape in (None, parameters[name])), None) for shape in shapes)
-    return [name for name in found if name]
-
-
-def regroup(old: Names, settings: Sequence[dict[str, Any]], mapping: ParamMapping) -> Names:
+def regroup(old: Names, settings: Settings, mapping: ParamMapping) -> Names:
+    """Return the converted model's groups. A name from outside the model, such as a value head's, keeps its place."""
     group_of = {name: index for index, names in enumerate(old) for name in names}
-    placed = {name: group_of[how.source] for name, how in mapping.origins.items() if how.source in group_of}
-    undecayed = [index for index, group in enumerate(settings) if not group.get("weight_decay")][-1:]
+    group_of_new: dict[str, int] = {}
     for name in mapping.new:
-        if parent(name) in placed:
-            with_peers = [placed[peer] for peer in mapping.peers(name) if peer in placed]
-            placed[name] = [*with_peers, *undecayed, placed[parent(name)]][0]
-    members = ([name for name in mapping.target if placed.get(name) == index] for index in range(len(old)))
-    return [_in_order(new, names, mapping) for new, names in zip(members, old, strict=True)]
+        if training_of(name, group_of, mapping).is_trained:
+            homes = _homes(name, old, group_of, settings, mapping)
+            if homes:
+                group_of_new[name] = homes[0]
+
+    runs = [_runs(names, mapping) for names in old]
+    is_sorted = all(names == sorted(names) for names in old) and any(len(group) > 1 for group in runs)
+    groups = []
+    for index, group_runs in enumerate(runs):
+        new = [name for name, home in group_of_new.items() if home == index]
+        names = _refilled(group_runs, new, mapping)
+        groups.append(sorted(names) if is_sorted else names)
+    return groups
 
 
-def _in_order(new: list[str], old: list[str], mapping: ParamMapping) -> list[str]:
-    """The model's order, unless the script had one of its own. Then a new parameter follows its neighbour."""
-    position = {name: index for index, name in enumerate(old)}
-    if old == [name for name in mapping.source if name in position]:
-        return new
-    keys, key = {}, -1
-    for name in new:
-        keys[name] = key = position[mapping.origins[name].source] if name in mapping.origins else key
-    return sorted(new, key=keys.__getitem__)
-
-
-def decays_gains(groups: Names, settings: Sequence[dict[str, Any]]) -> bool:
+def decays_gains(groups: Names, settings: Settings) -> bool:
     pairs = zip(groups, settings, strict=True)
     return any(group.get("weight_decay") and any(map(is_gain, names)) for names, group in pairs)
+
+
+def _homes(name: str, old: Names, group_of: dict[str, int], settings: Settings, mapping: ParamMapping) -> list[int]:
+    """The groups that a new parameter may join, with the likeliest first."""
+    mates = mapping.layer_mates(name)
+
+    def groups_of(names: list[str]) -> list[int]:
+        return [group_of[source] for source in map(mapping.source_of, names) if source in group_of]
+
+    def is_for_vectors(index: int) -> bool:
+        return not old[index] or any(len(mapping.source.get(member, ())) == 1 for member in old[index])
+
+    with_vectors = groups_of([mate for mate in mates if len(mapping.target[mate]) == 1])
+    for_vectors = with_vectors + list(filter(is_for_vectors, reversed(range(len(old)))))
+    undecayed = [index for index in for_vectors if not settings[index].get("weight_decay")]
+    homes = groups_of(peers(name, mates)) + undecayed + with_vectors + groups_of([parent(name)]) + for_vectors
+    return [index for index in homes if (old[index] and is_for_vectors(index)) or not _is_muon(settings[index])]
+
+
+def _is_muon(settings: dict[str, Any]) -> bool:
+    """Muon has a momentum, as SGD and RMSprop do, but none of their other settings."""
+    has_only_momentum = "momentum" in settings and not settings.keys() & {"dampening", "alpha", "betas"}
+    return bool(settings.get("use_muon", has_only_momentum or "ns_steps" in settings))
+
+
+def _runs(names: list[str], mapping: ParamMapping) -> Names:
+    """A group cut into stretches that are in the model's order, as a script joins them from several lists."""
+    position = {name: index for index, name in enumerate(mapping.source)}
+    runs: Names = [names[:1]]
+    for before, name in itertools.pairwise(names):
+        if before in position and position.get(name, -1) > position[before]:
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    return runs
+
+
+def _refilled(runs: Names, new: list[str], mapping: ParamMapping) -> list[str]:
+    """Each run again, in the converted model's order, with each new parameter in the run of its nearest relative."""
+    run_of = {name: index for index, run in enumerate(runs) for name in run}
+    members: Names = [[name for name in run if name not in mapping.source] for run in runs]
+    new_names = set(new)
+    for name in mapping.target:
+        if name in new_names:
+            mates = mapping.layer_mates(name)
+            relatives = map(mapping.source_of, [*peers(name, mates), parent(name), *mates])
+            members[next((run_of[source] for source in relatives if source in run_of), -1)].append(name)
+        elif name in mapping.origins and mapping.source_of(name) in run_of:
+            members[run_of[mapping.source_of(name)]].append(name)
+    return list(itertools.chain(*members))

@@ -1,0 +1,103 @@
+"""What a conversion did to each parameter, applied to other tensors of its shape: gradients, updates and weights.
+
+Names are the converted model's. The tensors that are given have the shape of the source's parameter.
+"""
+
+import torch
+from torch import Tensor
+
+from ..engine.conversion import Converted
+from ..families.names import is_gain
+from ..fit.maps import RowMap
+from .param_mapping import ParamMapping
+
+_FRESH_ROW_CAUTION = 4  # a second moment that is too large only slows the first steps
+
+
+class Changes:
+    def __init__(self, mapping: ParamMapping, converted: Converted) -> None:
+        self.mapping, self._converted = mapping, converted
+        self._maps = converted.layers.row_maps()
+        self.gain_offset = mapping.target_architecture.family.gain_offset
+        options = converted.report.options
+        self.attention_starts_over = bool(options and options.init == "ones")
+
+    def is_untouched(self, name: str) -> bool:
+        return name not in self.mapping.new and not self._converted.is_changed(name)
+
+    def is_fitted(self, name: str) -> bool:
+        """Whether it is more than the source's parameter, or a part of that."""
+        return name in self._converted.tensors.made or name in self.mapping.new
+
+    def row_map(self, name: str) -> RowMap | None:
+        """What the fit did to a projection's weight or bias."""
+        return self._maps.get(name.rpartition(".")[0])
+
+    def old_weights(self, source_name: str) -> Tensor:
+        return self._converted.translated.base.read(source_name)
+
+    def new_weights(self, name: str) -> Tensor:
+        if name not in self._converted.tensors:  # a bias that the new class has, and that the files leave out
+            return torch.zeros(self.mapping.target[name])
+        return self._converted.unrounded(name)
+
+    def moment(self, name: str, moment: Tensor, power: int) -> Tensor:
+        """An average of the gradient to this power, as the converted model would have had it."""
+        moment = self._cut(name, moment)
+        if rows := self.row_map(name):
+            moment = _follow_rows(moment, rows, self._cooling(name), power)
+        if is_gain(name):
+            moment = moment * self._lowering(name).to(moment.device) ** (-power / 2)
+        return moment
+
+    def update(self, name: str, update: Tensor) -> Tensor:
+        """A difference between two copies of the weights. Fresh rows have none."""
+        update = self._cut(name, update)
+        if rows := self.row_map(name):
+            kept_Hdd = rows.matrix_Hdd * ~rows.fresh_Hd[..., None]
+            update = (kept_Hdd.to(update.device) @ update.reshape(*rows.fresh_Hd.shape, -1)).view(update.shape)
+        if is_gain(name):
+            update = update * self._lowering(name).to(update.device)
+        return update
+
+    def weights(self, name: str, copy: Tensor) -> Tensor:
+        """A copy of the weights. A master copy becomes the new weights, and an average keeps its lag behind them."""
+        if not self.is_fitted(name):
+            return self._cut(name, copy)
+        old = self.old_weights(self.mapping.source_of(name)).to(copy.device)
+        new = self.new_weights(name).to(copy.device)
+        if torch.equal(old, new):
+            return copy
+        if torch.equal(copy.to(old.dtype), old):
+            return new.clone()
+        return new + self.update(name, copy.float() - old)
+
+    def _cut(self, name: str, tensor: Tensor) -> Tensor:
+        """Its own rows in fp32, where the source fuses several projections. The result is a new tensor."""
+        return self.mapping.origins[name].cut_and_scaled(tensor)
+
+    def _cooling(self, name: str) -> Tensor:
+        """The factor on each head's logits. Rotating and balancing cancel between q and k, and leave only that."""
+        attention = self.mapping.attention_of(name)
+        q_Hdd, k_Kdd = (self._maps[f"{attention}{side}_proj"].matrix_Hdd for side in "qk")
+        factor_KG = (q_Hdd.unflatten(0, (len(k_Kdd), -1)) * k_Kdd[:, None]).sum(-1).mean(-1)
+        return factor_KG.mean(1) if name.startswith(f"{attention}k_proj") else factor_KG.flatten()
+
+    def _lowering(self, name: str) -> Tensor:
+        """The factor on the gains of a model that had them already."""
+        old, new = (
+            tensors.read(name).cpu().float() for tensors in (self._converted.translated, self._converted.tensors)
+        )
+        return torch.where(old == new, 1, (new + self.gain_offset) / (old + self.gain_offset)).clamp(min=1e-6)
+
+
+def _follow_rows(moment: Tensor, rows: RowMap, cooling_H: Tensor, power: int) -> Tensor:
+    """Where rows change by M, their gradients change by the inverse of M's transpose, if the model stays the same.
+
+    Cooling by c does change it: a head's gradients shrink with its logits, while 1/c times as many get past softmax.
+    """
+    inverse_Hdd = torch.linalg.inv(rows.matrix_Hdd.double()).mT * cooling_H[:, None, None].sqrt()
+    moment_HdD = inverse_Hdd.float().to(moment.device) ** power @ moment.reshape(*rows.fresh_Hd.shape, -1)
+    # A fresh row has no direction yet, and sees the same inputs as the other rows of its head.
+    fresh_H1D = moment_HdD.mean(1, keepdim=True) * (_FRESH_ROW_CAUTION if power == 2 else 0)
+    return torch.where(rows.fresh_Hd.to(moment.device)[..., None], fresh_H1D, moment_HdD).view(moment.shape)
