@@ -41,6 +41,9 @@ Device = Annotated[str | None, Option(metavar="D", help="Such as cpu or cuda:1. 
 Revision = Annotated[str | None, Option(metavar="R", help="The hub model's branch, tag or commit.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the tokenizer's own code, if it has any.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qkconvert.")]
+ParamNames = Annotated[
+    str | None, Option(metavar="FILE", help="The optimizer's parameter names in order, if shapes can't tell them.")
+]
 AllowStateLoss = Annotated[
     bool, Option("--allow-state-loss", help="Go on even if part of a checkpoint's training state would be lost.")
 ]
@@ -103,6 +106,7 @@ def convert(
     tokenizer: Tokenizer = None,
     config: Config = None,
     trust_remote_code: Trust = False,
+    param_names: ParamNames = None,
     allow_state_loss: AllowStateLoss = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,

@@ -11,10 +11,10 @@ from ..checkpoint.lazy import Lazy, leaves
 from ..checkpoint.training_state import CannotCarry, Key, ParamGroup, ParamState, TrainingState
 from ..engine.conversion import Converted
 from ..errors import InputError
-from ..families.names import is_gain, peers
+from ..families.names import peers
 from .changes import Changes
 from .finite import checked_on_reading
-from .groups import Names, decays_gains, regroup, training_of
+from .groups import GuessedGains, Names, decays_gains, guessed_gains, regroup
 from .names_file import WRITE_NAMES, read_names
 from .naming import NameSearch, Naming, Slot
 from .param_mapping import ParamMapping
@@ -52,9 +52,7 @@ class Outcome:
     masters: bool = False  # fp32 master weights are carried
     holds_weights: bool = False  # the optimizer may hold a copy of the weights, as schedule-free's z is
     decays_gains: bool = False  # the new gains join a group that has weight decay
-    # Where a run trains its norms or its q and k, but not both, its script must agree with our guess.
-    gains_taken_as_frozen: list[str] = field(default_factory=list)
-    gains_taken_as_trained: list[str] = field(default_factory=list)
+    guessed_gains: GuessedGains | None = None  # the script must be made to agree
 
 
 class Carry:
@@ -181,19 +179,13 @@ class Carry:
             del self._held[name]
 
     def _describe(self) -> None:
-        outcome, mapping = self.outcome, self._mapping
+        outcome = self.outcome
         outcome.carried = list(self._held)
         outcome.optimizers = list(dict.fromkeys(held.state.title for held in self._held.values()))
         roles = {role for held in self._held.values() for role in held.state.roles.values()}
         outcome.holds_weights = not roles.isdisjoint([Role.WEIGHTS, Role.UNKNOWN])
         outcome.decays_gains = decays_gains(self._new_groups, self._settings)
-        trained, placed = set(itertools.chain(*self._old_groups)), set(itertools.chain(*self._new_groups))
-        for name in filter(is_gain, mapping.new):
-            training = training_of(name, trained, mapping)
-            if name in placed and not training.is_certain:
-                outcome.gains_taken_as_trained.append(name)
-            elif name not in placed and (training.is_trained or not training.is_certain):
-                outcome.gains_taken_as_frozen.append(name)
+        outcome.guessed_gains = guessed_gains(self._old_groups, self._new_groups, self._mapping)
 
     # The new state.
 

@@ -18,6 +18,14 @@ class Training(NamedTuple):
     is_certain: bool
 
 
+class GuessedGains(NamedTuple):
+    """The new gains that a script may or may not train, as it trains their layer's norms or its q and k, not both."""
+
+    names: list[str]
+    trained: list[str]  # those that were put in a group
+    are_all: bool  # of the model's gains
+
+
 def training_of(name: str, trained: Container[str], mapping: ParamMapping) -> Training:
     """Judge by the source's parameters that are `trained`."""
     with_parent = mapping.source_of(name) in trained
@@ -51,6 +59,13 @@ def regroup(old: Names, settings: Settings, mapping: ParamMapping) -> Names:
         names = _refilled(group_runs, new, mapping)
         groups.append(sorted(names) if is_sorted else names)
     return groups
+
+
+def guessed_gains(old: Names, new: Names, mapping: ParamMapping) -> GuessedGains | None:
+    trained, placed = set(itertools.chain(*old)), set(itertools.chain(*new))
+    gains = list(filter(is_gain, mapping.new))
+    names = [name for name in gains if training_of(name, trained, mapping) != Training(name in placed, True)]
+    return GuessedGains(names, [name for name in names if name in placed], names == gains) if names else None
 
 
 def decays_gains(groups: Names, settings: Settings) -> bool:

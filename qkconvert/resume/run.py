@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.folder import Checkpoint, Name
 from ..checkpoint.saves import OTHER_MODEL
 from ..checkpoint.training_state import CannotCarry, TrainingState
 from ..engine.conversion import Converted
@@ -43,7 +43,10 @@ class _Plan(NamedTuple):
 class SavedRun:
     """The plan for the state beside a checkpoint's weights. Making it reads no large tensor."""
 
-    def __init__(self, source: Checkpoint, target: Architecture, out: str, heals: bool = False) -> None:
+    def __init__(
+        self, source: Checkpoint, target: Architecture, out: str, heals: bool = False, names_file: Name | None = None
+    ) -> None:
+        self._names_file = None if names_file is None else Path(names_file).expanduser()
         self._source, self._target, self._out = source, target, out
         self._mapping = ParamMapping(source.architecture, target)
         self._state_dict_in = partial(read_state_dict, source=source, target=target)
@@ -122,7 +125,8 @@ class SavedRun:
     @property
     def script(self) -> Script:
         saved_by = self._contents.saved_by if self._contents else "script"
-        return Script(self._source.architecture, self._target, saved_by, self.resumes)
+        gains = self._plan.carry.outcome.guessed_gains if self._plan else None
+        return Script(self._source.architecture, self._target, saved_by, self.resumes, gains)
 
     def write_state(self, folder: Path, converted: Converted) -> None:
         """Call this once `folder` holds the converted weights."""
@@ -150,7 +154,8 @@ class SavedRun:
             return None
         try:
             plan = self._plan_optimizers(contents)
-            if heals and (plan.carry.outcome.masters or contents.deepspeed_files):
+            outcome = plan.carry.outcome
+            if heals and (outcome.masters or outcome.holds_weights or contents.deepspeed_files):
                 cause = "healing changes every weight, and the first step would bring back the master weights"
                 raise CannotCarry(cause, "Leave out --heal and --recipe.")
         except (CannotCarry, InputError) as error:
@@ -175,7 +180,9 @@ class SavedRun:
         saves = Saves(contents.saves, self._source, self._state_dict_in, optimizers)
         format: Format = Zero(contents.location, self._state_dict_in) if contents.deepspeed_files else saves
         state = format.read()
-        return _Plan(format, saves, state, Carry(state, self._mapping, Hints(contents.location.folder)))
+        return _Plan(
+            format, saves, state, Carry(state, self._mapping, Hints(contents.location.folder, self._names_file))
+        )
 
     def _parts(self, contents: Contents) -> list[Part]:
         if not self._plan:

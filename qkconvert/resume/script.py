@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..families.architecture import Architecture
 from ..results.resumption import SavedBy
+from .groups import GuessedGains
 
 _TRAINERS_WATCH = "trainer.add_callback(qkconvert.LogitWatch())"
 _LOOPS_WATCH = "watch = qkconvert.LogitWatch().start(model, optimizer)  # then watch.step(step, batch) in the loop"
@@ -19,6 +20,7 @@ class Script:
     target: Architecture
     saved_by: SavedBy
     resumes: bool
+    guessed_gains: GuessedGains | None = None
 
     def for_folder(self, out: str) -> list[str]:
         """After `convert`. The run goes on in a folder beside the output, which no Trainer then deletes."""
@@ -31,7 +33,7 @@ class Script:
         return self._lines(model, checkpoint, _quoted(run), "True")
 
     def _lines(self, model: str, checkpoint: str, run: str, resume: str) -> list[str]:
-        lines = self._loading(model)
+        lines = self._loading(model) + self._freezing()
         if self.saved_by == "trainer":
             lines.append(f"training_args.output_dir = {run}  # before the Trainer is built; spares the old checkpoints")
             argument = f"resume_from_checkpoint={resume}" if self.resumes else ""
@@ -41,6 +43,18 @@ class Script:
         elif self.resumes:
             lines += [f"# Load the training state from {_quoted(checkpoint)}, as from any checkpoint.", _FIRST_START]
         return [*lines, _LOOPS_WATCH]
+
+    def _freezing(self) -> list[str]:
+        """What makes the script agree with the saved groups, however it picks the parameters that it trains."""
+        if not (gains := self.guessed_gains):
+            return []
+        is_gain = '"q_norm" in name or "k_norm" in name' if gains.are_all else f"name in {json.dumps(gains.names)}"
+        is_trained = f"name in {json.dumps(gains.trained)}" if 0 < len(gains.trained) < len(gains.names) else None
+        return [
+            "for name, parameter in model.named_parameters():  # after your own freezing, before the optimizer",
+            f"    if {is_gain}:",
+            f"        parameter.requires_grad_({is_trained or bool(gains.trained)})",
+        ]
 
     def _loading(self, model: str) -> list[str]:
         is_stock = type(self.target.skeleton).__module__.startswith("transformers.")

@@ -63,6 +63,7 @@ def convert(
     tokenizer: Name | None = None,
     config: Name | None = None,
     trust_remote_code: bool = False,
+    param_names: Name | None = None,
     allow_state_loss: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -89,7 +90,7 @@ def convert(
         path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
         healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options) if healing else None
-        work = _Work(checkpoint, options, corpus, device, healing_plan, str(out), allow_state_loss)
+        work = _Work(checkpoint, options, corpus, device, healing_plan, str(out), allow_state_loss, param_names)
 
         plan = work.plan(path).model_copy(update={"healing": healing_plan and healing_plan.training})
         for warning in plan.warnings:
@@ -120,6 +121,7 @@ class _Work:
     healing_plan: HealingPlan | None
     out: str  # as it was given
     allows_state_loss: bool
+    param_names: Name | None
 
     @cached_property
     def fields(self) -> RawConfig:
@@ -138,7 +140,7 @@ class _Work:
         return self.run if is_as_planned else self._plan_run(target)
 
     def _plan_run(self, target: Architecture) -> SavedRun:
-        run = SavedRun(self.source, target, self.out, heals=self.healing_plan is not None)
+        run = SavedRun(self.source, target, self.out, heals=self.healing_plan is not None, names_file=self.param_names)
         if not self.allows_state_loss:
             run.refuse_losses()
         return run
