@@ -35,20 +35,20 @@ class IdOptions(NamedTuple):
 
 
 def file_ids(path: Path, options: IdOptions) -> Iterator[TokenIds]:
-    """Rows from all over the file, which is mapped rather than loaded. No two overlap."""
+    """Rows from all over the file, which is never loaded whole. No two overlap."""
     with path.open("rb") as file:
         start = file.read(4096)
     if not start:
         return
     array = _npy_array(path) if start.startswith(_NPY_MAGIC) else _flat_array(path, start, options)
+    TokenIds(_sample(array), str(path)).check(options.vocab_size)
     rows: Iterator[np.ndarray]
-    if array.ndim == 2 and array.shape[1] > 1:
-        rows = (array[index] for index in _spread(len(array)))
-        sample = _sample(array.ravel(order="K"))
+    if array.ndim == 1 or array.shape[1] <= 1:
+        rows = _blocks(array, options.row_length)
+    elif array.flags.c_contiguous:
+        rows = _blocks(array, array.shape[1])
     else:
-        rows = _blocks(array.ravel(), options.row_length)
-        sample = _sample(array.ravel())
-    TokenIds(sample, str(path)).check(options.vocab_size)
+        rows = (array[index] for index in _spread(len(array)))
     for row in rows:
         yield TokenIds(np.array(row, dtype=np.int64), str(path))
 
@@ -61,16 +61,20 @@ def _spread(count: int) -> Iterator[int]:
     return (step * stride % count for step in range(count))
 
 
-def _blocks(array: np.ndarray, length: int) -> Iterator[np.ndarray]:
-    for index in _spread(math.ceil(len(array) / length)):
-        yield array[index * length : (index + 1) * length]
+def _blocks(array: np.memmap, length: int) -> Iterator[np.ndarray]:
+    """Runs of ids as they lie in the file. They are read, since touching a map can make megabytes resident."""
+    for index in _spread(math.ceil(array.size / length)):
+        start = index * length
+        count = min(length, array.size - start)
+        yield np.fromfile(str(array.filename), array.dtype, count, offset=array.offset + start * array.itemsize)
 
 
-def _sample(array: np.ndarray) -> np.ndarray:
-    return np.concatenate([array[:0], *islice(_blocks(array, _SAMPLE_BLOCK), _SAMPLE_BLOCKS)])
+def _sample(array: np.memmap) -> np.ndarray:
+    blocks = islice(_blocks(array, _SAMPLE_BLOCK), _SAMPLE_BLOCKS)
+    return np.concatenate([np.empty(0, array.dtype), *blocks])
 
 
-def _npy_array(path: Path) -> np.ndarray:
+def _npy_array(path: Path) -> np.memmap:
     remedy = "Save token ids with np.save, as an integer array of one or two dimensions."
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -81,7 +85,7 @@ def _npy_array(path: Path) -> np.ndarray:
     return array
 
 
-def _flat_array(path: Path, start: bytes, options: IdOptions) -> np.ndarray:
+def _flat_array(path: Path, start: bytes, options: IdOptions) -> np.memmap:
     index, header_bytes = path.with_suffix(".idx"), 0
     if dtype := _LLM_C_DTYPES.get(int.from_bytes(start[:4], "little")):
         header_bytes = _LLM_C_HEADER_BYTES
@@ -122,8 +126,8 @@ def _evident_dtype(path: Path, start: bytes, vocab_size: int) -> str:
     remedy = "Give --data-dtype uint16 or uint32."
     if not start.translate(None, _TEXT_BYTES):
         raise InputError(f"{path} looks like text, not token ids.", f"If it is text, rename it to .txt. Else: {remedy}")
-    raw = _sample(np.memmap(path, np.uint8, mode="r")[: path.stat().st_size // 8 * 8])
-    if len(raw):
+    if whole_bytes := path.stat().st_size // 8 * 8:
+        raw = _sample(np.memmap(path, np.uint8, mode="r", shape=whole_bytes))
         is_small = raw.view("<u2") < _SMALL
         lower, upper = is_small[0::2].mean(), is_small[1::2].mean()
         if upper == 1 and lower < 0.95:
