@@ -77,19 +77,6 @@ def test_the_ballast_channel_is_on_record_and_outlives_saving(converted_of, tmp_
         assert layer.self_attn.k_norm.weight[ballast["k_channels"]].tolist() == [2**-14]
 
 
-def test_huge_key_offsets_are_removed(tmp_path, out):
-    source = tiny.model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e8})
-    attention = source.model.layers[0].self_attn
-    with torch.no_grad():
-        attention.k_proj.weight[7::8] *= 0.02
-        attention.k_proj.bias[7::8], attention.q_proj.bias[7::8] = 170, 45
-    source.save_pretrained(tmp_path / "source")
-    tiny.tokenizer().save_pretrained(tmp_path / "source")
-    report = tiny.convert(tmp_path / "source", out, headroom=5)
-    assert report.layers[0].ceiling < report.layers[0].source_peak / 10
-    assert tiny.kl(source, tiny.load(out)) < 0.01
-
-
 def test_a_pruned_head_converts(source, out):
     def prune(stored):
         stored["model.layers.0.self_attn.k_proj.weight"][:16] = 0

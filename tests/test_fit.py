@@ -43,7 +43,7 @@ def test_turning_and_balancing_leave_the_logits_alone(layer):
 def test_the_cost_of_a_direction_is_the_variance_of_the_change_in_logits(layer, pair, angle):
     heads, x = layer
     v, o = torch.randn(K, DIM, D), torch.randn(H, DIM, D)
-    context = Context(v, o, ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.3)
+    context = Context(v, o, ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.3, T)
     costs = measure_costs(context, [context.attention_sample(heads, x)])
     before = logits(heads, x)
     heads.rotate_pair(0, pair, ANGLES[angle])

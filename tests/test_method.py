@@ -1,15 +1,18 @@
 """Each step of the method, seen in what the whole fit returns. Every test here fails if its step is deleted."""
 
 import pytest
+import tiny
 import torch
 from transformers.models.llama.modeling_llama import rotate_half
 
+from qkconvert.engine import fitting
 from qkconvert.engine.fitting import token_weights
 from qkconvert.fit import layer
 from qkconvert.fit.channel import ANGLES
 from qkconvert.fit.context import Context
 from qkconvert.fit.cooling import cooling_factors, estimate_ceilings
 from qkconvert.fit.heads import Heads, project
+from qkconvert.fit.offsets import remove_key_offsets
 from qkconvert.text.windows import Window
 
 T, D, H, K, DIM, P = 64, 24, 4, 2, 16, 8
@@ -26,7 +29,8 @@ class Case:
         self.q[..., :2] = self.k[..., :2] = 0
         self.x, self.weights = torch.randn(30, T, D), torch.ones(30, T)
         self.x[..., 0], self.x[..., 1], self.x[..., -1] = 3, 0, 1
-        self.context = Context(torch.randn(K, DIM, D), torch.randn(H, DIM, D), ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.25)
+        v, o = torch.randn(K, DIM, D), torch.randn(H, DIM, D)
+        self.context = Context(v, o, ANGLE.cos(), ANGLE.sin(), VISIBLE, 0.25, longest_distance=T)
 
     def heads(self):
         return Heads(self.q.clone(), self.k.clone(), self.has_bias)
@@ -184,7 +188,6 @@ def with_an_offset(case):
 
 def test_an_offset_in_the_keys_does_not_raise_the_ceiling():
     case = with_an_offset(Case(has_bias=True)).fit()
-    assert case.fitted.removed_offsets
     assert case.ceiling() < 1.1 * Case(has_bias=True).fit().ceiling()
 
 
@@ -193,15 +196,15 @@ def test_an_offset_that_is_not_in_the_bias_stays():
     case.k[:, P - 1] *= 0.02
     case.k[:, P - 1, 0] = 2
     heads = case.heads()
-    assert not heads.remove_key_offsets(case.x[0], ANGLE[1])
+    assert not remove_key_offsets(heads, case.context, [case.x[0]])
     assert torch.equal(heads.k_KdD, case.k)
 
 
-def test_reach_foretells_the_ceiling_and_ignores_an_offset(monkeypatch):
+def test_the_estimate_foretells_the_ceiling_and_ignores_an_offset(monkeypatch):
     monkeypatch.setattr(layer, "HEADROOM_SHARES", [1])
     case = with_an_offset(Case(has_bias=True))
     case.q[2] *= 50
-    estimated_ceilings = estimate_ceilings(case.heads(), case.context, case.x.flatten(0, 1), headroom=2)
+    estimated_ceilings = estimate_ceilings(case.heads(), case.context, list(case.x), headroom=2)
     assert (cooling_factors(estimated_ceilings, 30) < 1).tolist() == [False, False, True, False]
     heads = case.heads()
     heads.cool(cooling_factors(estimated_ceilings, 30))
@@ -218,3 +221,22 @@ def test_the_row_maps_say_what_was_done(style):
         row_map = case.fitted.maps[f"{side}_proj"]
         is_same = torch.isclose(row_map.matrix_Hdd @ old, case.weight(side), atol=1e-5).all(-1)
         assert torch.equal(is_same, ~row_map.fresh_Hd)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi4-mini", "smollm3"])
+def test_the_fit_is_handed_the_attention_that_transformers_computes(source_of, out, monkeypatch, family):
+    """A RoPE that turned backwards would still give a passable fit."""
+    seen, fit = [], fitting.fit_ballast
+
+    def spy(heads, context, inputs, sample, **settings):
+        seen.append((sample[0], context.attention_sample(heads, sample[0])))
+        return fit(heads, context, inputs, sample, **settings)
+
+    monkeypatch.setattr(fitting, "fit_ballast", spy)
+    tiny.convert(source_of(family), out, seq_len=48, tokens=256, bias=False)
+    model = tiny.load(source_of(family), attn_implementation="eager").model
+    for (x, found), block in zip(seen, model.layers, strict=True):
+        rope = model.rotary_emb(x, torch.arange(len(x))[None])
+        mask = torch.full((len(x), len(x)), -torch.inf).triu(1)
+        expected = block.self_attn(x[None], rope, mask[None, None])[1][0, :, found.asked_Q]
+        torch.testing.assert_close(found.p_KGQT.flatten(0, 1), expected, atol=1e-4, rtol=0)

@@ -66,14 +66,17 @@ def test_it_catches_norms_that_hide_under_their_epsilon(source_of, converted):
 
 
 def test_long_range_is_what_transformers_gives_at_those_positions(tmp_path, out):
-    source = tiny.save(tmp_path / "source", max_position_embeddings=64 + 7 * 1000)
+    source = tiny.save(tmp_path / "source", max_position_embeddings=64 + 34 * 200)
     tiny.convert(source, out)
     (tmp_path / "text.txt").write_text(tiny.TEXTS[0])
     result = qkconvert.verify(source, out, data=tmp_path / "text.txt", tokens=64)
-    ids, positions = tiny.IDS[:1, :64], torch.arange(64) + 1000 * (torch.arange(64) // 8)
+    ids, positions = (
+        tiny.IDS[:1, :64],
+        torch.arange(64) + 200 * torch.tensor([0, 1, 4, 9, 15, 22, 32, 34]).repeat_interleave(8),
+    )
     inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)}
     a, b = (tiny.load(folder)(ids, **inputs).logits.log_softmax(-1) for folder in (source, out))
-    assert result.fidelity.long_range.context == 7064
+    assert result.fidelity.long_range.context == 6864
     assert result.fidelity.long_range.error == pytest.approx((a.exp() * (a - b)).sum(-1).mean().item(), rel=1e-2)
 
 

@@ -56,7 +56,7 @@ class LayerFit:
 
     def estimated_ceilings(self) -> Tensor:
         headroom = self._options.headroom if self._options.init == "ballast" else 1
-        return estimate_ceilings(self.heads(), self._context, torch.cat(self.sample), headroom)
+        return estimate_ceilings(self.heads(), self._context, self.sample, headroom)
 
     def fit(self, cooling_H: Tensor | None = None) -> Fitted:
         heads, options = self.heads(), self._options
@@ -123,6 +123,7 @@ class LayerFit:
             sin_TP=nn.functional.pad(sin, still),
             visible_TT=self._call.kwargs["attention_mask"].visible(span, span),
             scaling=self.layer.attention.scaling,
+            longest_distance=self._architecture.longest_distance,
         )
 
     @property

@@ -19,7 +19,8 @@ from .readout import Scores, by_text, error_by_text, mean, score
 from .walk import Walk
 
 _SCALED_TOKENS, _SCALE = 64, 8
-_SPREAD_TOKENS, _SPREAD_RUNS = 256, 8
+_SPREAD_TOKENS = 256
+_RUN_STARTS = (0, 1, 4, 9, 15, 22, 32, 34)  # a Golomb ruler: no two pairs of runs are the same distance apart
 
 
 class LayerCheck(Result):
@@ -127,9 +128,8 @@ def spread_window(window: Window, architecture: Architecture) -> Window:
     """
     ids = window.ids[:_SPREAD_TOKENS]
     spare = max(0, architecture.longest_distance - len(ids))
-    last_run = (len(ids) - 1) * _SPREAD_RUNS // len(ids)
-    runs = [index * _SPREAD_RUNS // len(ids) for index in range(len(ids))]
-    positions = tuple(index + spare * run // max(1, last_run) for index, run in enumerate(runs))
+    starts = [_RUN_STARTS[index * len(_RUN_STARTS) // len(ids)] for index in range(len(ids))]
+    positions = tuple(index + spare * start // max(1, starts[-1]) for index, start in enumerate(starts))
     return Window(ids, window.kind, positions=positions)
 
 

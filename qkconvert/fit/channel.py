@@ -7,6 +7,7 @@ One pass gathers their moments, which then price every angle.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,16 +21,28 @@ ANGLES = torch.arange(32, dtype=torch.float32) * torch.pi / 32
 class Costs:
     direction_KPA: Tensor  # of dropping, from q and from k, the direction at each of ANGLES
     pair_KP: Tensor  # of dropping the whole pair
+    unit_variance_K: Tensor  # of a change in the logits whose variance is 1
+
+
+class _Measured(NamedTuple):
+    """Sums over the queries of one or more windows."""
+
+    moments: Tensor  # of each pair: [K, G, P, 16, 16]
+    sizes_KGP: Tensor
+    stakes_KG: Tensor  # how much it matters where the head attends
+    queries: Tensor
 
 
 def measure_costs(context: Context, attention_samples: Iterable[AttentionSample]) -> Costs:
     output_metric_Hdd = context.o_HdD @ context.o_HdD.mT
-    measured = (_measure(context, output_metric_Hdd, attention_sample) for attention_sample in attention_samples)
-    moments, sizes, stakes = next(measured)
-    for more in measured:
-        moments, sizes, stakes = moments + more[0], sizes + more[1], stakes + more[2]
-    moments = (moments * stakes[..., None, None, None]).sum(1).cpu().double().unflatten(-1, (4, 4)).unflatten(2, (4, 4))
-    rounding_KP = 1e-6 * (sizes * stakes[..., None]).sum(1).cpu()  # a huge pair must not look free by cancellation
+    attention_samples = iter(attention_samples)
+    total = _measure(context, output_metric_Hdd, next(attention_samples))
+    for attention_sample in attention_samples:
+        total = _Measured(*map(torch.add, total, _measure(context, output_metric_Hdd, attention_sample)))
+    moments = (total.moments * total.stakes_KG[..., None, None, None]).sum(1).cpu().double()
+    moments = moments.unflatten(-1, (4, 4)).unflatten(2, (4, 4))
+    # A huge pair must not look free by cancellation.
+    rounding_KP = 1e-6 * (total.sizes_KGP * total.stakes_KG[..., None]).sum(1).cpu()
 
     cos, sin = (2 * ANGLES).cos(), (2 * ANGLES).sin()
     identity = torch.eye(2).expand(len(ANGLES), 2, 2)
@@ -40,12 +53,16 @@ def measure_costs(context: Context, attention_samples: Iterable[AttentionSample]
         change_A44 = change_A44.double()
         return torch.einsum("aik,ajl,hpijkl->hpa", change_A44, change_A44, moments) + rounding_KP[..., None]
 
-    return Costs(price(whole.mT @ whole - kept.mT @ kept), price(whole.mT @ whole)[..., 0])
+    return Costs(
+        direction_KPA=price(whole.mT @ whole - kept.mT @ kept),
+        pair_KP=price(whole.mT @ whole)[..., 0],
+        unit_variance_K=total.stakes_KG.sum(1).cpu() * total.queries / context.scaling**2,
+    )
 
 
-def _measure(context: Context, metric_Hdd: Tensor, attention_sample: AttentionSample) -> tuple[Tensor, Tensor, Tensor]:
-    """For one window, by [K, G]: each pair's moments and size, and what is at stake in the head."""
-    asked_Q, p_KGQT, (keys, tokens, _) = attention_sample.asked_Q, attention_sample.p_KGQT, attention_sample.k_KTd.shape
+def _measure(context: Context, metric_Hdd: Tensor, attention_sample: AttentionSample) -> _Measured:
+    asked_Q, p_KGQT = attention_sample.asked_Q, attention_sample.p_KGQT
+    keys, tokens, _ = attention_sample.k_KTd.shape
     q_KGQP4 = _features(attention_sample.q_KGQd, context.cos_TP[asked_Q], context.sin_TP[asked_Q])
     k_KTP4 = _features(attention_sample.k_KTd, context.cos_TP[:tokens], context.sin_TP[:tokens])
 
@@ -62,7 +79,7 @@ def _measure(context: Context, metric_Hdd: Tensor, attention_sample: AttentionSa
     v_square_KGT = ((v_KTd[:, None] @ metric) * v_KTd[:, None]).sum(-1)
     mean_KGQd = expected(v_KTd)
     stakes = (p_KGQT.sum(2) * v_square_KGT).sum(-1) - ((mean_KGQd @ metric) * mean_KGQd).sum((2, 3))
-    return moments, sizes, stakes.clamp_min(0)
+    return _Measured(moments, sizes, stakes.clamp_min(0), torch.tensor(len(asked_Q)))
 
 
 def _features(z_Td: Tensor, cos_TP: Tensor, sin_TP: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
-"""Make room for the ballast."""
+"""Free a channel for the ballast."""
+
+import math
 
 from torch import Tensor
 
@@ -15,8 +17,12 @@ class ChannelSelector:
         self._heads, self._context, self._qk_pairs = heads, context, list[QKPairs]()
         self.costs = measure_costs(context, map(self._look_at, sample))
 
+    def reserve(self, key_head: int, pair: int) -> None:
+        """Keep a pair from being chosen."""
+        self.costs.direction_KPA[key_head, pair] = self.costs.pair_KP[key_head, pair] = math.inf
+
     def free(self, key_head: int, pair: int) -> None:
-        """Turn a pair's cheapest direction into its first channel, fold that into the others, and empty it."""
+        """Rotate a pair's cheapest direction into its first channel, fold that into the others, and empty it."""
         angle = ANGLES[self.costs.direction_KPA[key_head, pair].argmin()]
         self._heads.rotate_pair(key_head, pair, angle)
         fold(self._heads, self._context, self._qk_pairs, key_head, pair, angle)

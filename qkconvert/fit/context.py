@@ -31,6 +31,7 @@ class Context:
     sin_TP: Tensor
     visible_TT: Tensor
     scaling: float
+    longest_distance: int  # from a query to a key, in the whole context
 
     @property
     def radians_P(self) -> Tensor:

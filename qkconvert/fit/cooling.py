@@ -5,15 +5,17 @@ from torch import Tensor
 
 from .context import Context
 from .heads import Heads
+from .offsets import remove_key_offsets
 
 
-def estimate_ceilings(heads: Heads, context: Context, x_TD: Tensor, headroom: float) -> Tensor:
+def estimate_ceilings(heads: Heads, context: Context, sample: list[Tensor], headroom: float) -> Tensor:
     """For each query head, about the ceiling that it would force on its layer. Spoils `heads`.
 
     That is the product of the lengths of q and k, once they are balanced and rid of offsets that softmax ignores.
     """
-    heads.remove_key_offsets(x_TD, context.radians_P)
-    q_KGP, k_KGP = heads.pair_squares(x_TD)
+    for term in remove_key_offsets(heads, context, sample):
+        term.write(heads)
+    q_KGP, k_KGP = heads.pair_squares(torch.cat(sample))
     stretch_P = context.cos_TP[0] ** 2  # YaRN lengthens both q and k
     return ((q_KGP * k_KGP).sqrt() * stretch_P).sum(-1).flatten() * context.scaling * headroom
 

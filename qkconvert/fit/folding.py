@@ -46,7 +46,7 @@ def draw_qk_pairs(attention_sample: AttentionSample) -> QKPairs:
 
 
 def fold(heads: Heads, context: Context, qk_pairs: list[QKPairs], key_head: int, pair: int, angle: Tensor) -> None:
-    """`meetings` are from before the pair was turned by `angle`, which put the lost direction in its first channel."""
+    """`qk_pairs` are from before the pair was rotated by `angle`, which put the lost direction in its first channel."""
     gram = torch.stack([_gram(context, m, key_head, pair, angle) for m in qk_pairs]).sum(0).cpu().double()
     terms, diagonal = gram[:-1, :-1], gram.diagonal()[:-1]
     penalty = _RIDGE * diagonal + 1e-9 * diagonal.mean() + 1e-30

@@ -7,9 +7,6 @@ from torch import Tensor
 
 from .maps import RowMap
 
-_STILL_RADIANS, _STILL_TOKENS = 0.05, 512
-_OFFSET_DEVIATIONS = 8
-
 
 def project(x_TD: Tensor, w_HdD: Tensor) -> Tensor:
     """[T, H, d]"""
@@ -67,21 +64,6 @@ class Heads:
             w[key_head, :, channels] = 0
         for fresh in self._by_key_head(*(m.fresh_Hd for m in self.maps)):
             fresh[key_head, :, channels] = True
-
-    def remove_key_offsets(self, x_TD: Tensor, radians_P: Tensor) -> bool:
-        """Subtract k's huge biases (Qwen2 has some near 170) in channels that RoPE hardly turns.
-
-        They add the same amount to every logit of a query. Softmax ignores that, but a norm's small errors scale it.
-        An offset that the weights make stays: far from a query it is no constant, and models use it there.
-        """
-        if not self.has_bias:
-            return False
-        deviation_Kd, mean_Kd = torch.std_mean(project(x_TD, self.k_KdD), dim=0)
-        is_still_d = (radians_P * _STILL_TOKENS < _STILL_RADIANS).repeat(2)
-        size_Kd = torch.minimum(mean_Kd.abs(), self.k_KdD[..., -1].abs())
-        is_offset_Kd = is_still_d & (size_Kd > _OFFSET_DEVIATIONS * deviation_Kd)
-        self.k_KdD[..., -1] -= mean_Kd * is_offset_Kd
-        return bool(is_offset_Kd.any())
 
     def rotate_pair(self, key_head: int, pair: int, angle: Tensor) -> None:
         """Rotate one RoPE pair of a key head and of its query heads alike, which commutes with RoPE."""

@@ -10,6 +10,7 @@ from .channel_selector import ChannelSelector
 from .context import Context
 from .heads import Heads
 from .maps import RowMap
+from .offsets import remove_key_offsets
 from .styles import STYLES, Channels
 
 _PROJECTIONS = ("q_proj", "k_proj")
@@ -23,7 +24,6 @@ class Fitted:
     tensors: dict[str, Tensor]  # q_proj, k_proj and their norms, by name within the attention module
     maps: dict[str, RowMap]  # of q_proj and k_proj
     channels: Channels = ([], [])
-    removed_offsets: bool = False
 
     def reordered(self, order_d: Tensor) -> "Fitted":
         """With channel i of every head taken from channel order_d[i]."""
@@ -32,7 +32,6 @@ class Fitted:
             {name: t.unflatten(0, (-1, size))[:, order_d].flatten(0, 1) for name, t in self.tensors.items()},
             {n: RowMap(m.matrix_Hdd[:, order_d][:, :, order_d], m.fresh_Hd[:, order_d]) for n, m in self.maps.items()},
             ([place[c] for c in self.channels[0]], [place[c] for c in self.channels[1]]),
-            self.removed_offsets,
         )
 
 
@@ -41,8 +40,13 @@ def fit_ballast(
 ) -> Fitted:
     """`sample` is a few short windows, which are enough for all but the regression."""
     norm, sample_TD = STYLES[style], torch.cat(sample)
-    removed_offsets = heads.remove_key_offsets(sample_TD, context.radians_P)
-    channels = norm.select_channels(heads, ChannelSelector(heads, context, sample))
+    distance_terms = remove_key_offsets(heads, context, sample)
+    selector = ChannelSelector(heads, context, sample)
+    for term in distance_terms:
+        selector.reserve(term.key_head, term.pair)
+    channels = norm.select_channels(heads, selector)
+    for term in distance_terms:  # only now, since a short window would take them for constants and fold into them
+        term.write(heads)
     heads.balance(sample_TD)
 
     headrooms = [max(1, share * headroom) for share in HEADROOM_SHARES]
@@ -53,7 +57,7 @@ def fit_ballast(
     for side, side_channels, fit in zip((q, k), channels, (q_fit, k_fit), strict=True):
         side.w_VdD[list(range(len(side_channels))), side_channels] = fit.rows_VD
 
-    return _fitted(heads, norm.store(heads, (q_fit.gain_V, k_fit.gain_V), channels), channels, removed_offsets)
+    return _fitted(heads, norm.store(heads, (q_fit.gain_V, k_fit.gain_V), channels), channels)
 
 
 def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) -> Fitted:
@@ -67,14 +71,14 @@ def fit_gains_only(heads: Heads, inputs: Inputs, *, style: str, measured: bool) 
             rms.append((side.mean_square(norm.shares_gain) / side.w_VdD.shape[1]).sqrt())
         else:
             rms.append(w_HdD.new_ones(len(side.w_VdD)))
-    return _fitted(heads, norm.store(heads, (rms[0], rms[1]), ([], [])), ([], []), removed_offsets=False)
+    return _fitted(heads, norm.store(heads, (rms[0], rms[1]), ([], [])), ([], []))
 
 
-def _fitted(heads: Heads, gains: dict[str, Tensor], channels: Channels, removed_offsets: bool) -> Fitted:
+def _fitted(heads: Heads, gains: dict[str, Tensor], channels: Channels) -> Fitted:
     tensors = dict(gains)
     for name, w_HdD in zip(_PROJECTIONS, (heads.q_HdD, heads.k_KdD), strict=True):
         weight = w_HdD.flatten(0, 1)
         if heads.has_bias:
             weight, tensors[f"{name}.bias"] = weight[:, :-1], weight[:, -1]
         tensors[f"{name}.weight"] = weight
-    return Fitted(tensors, dict(zip(_PROJECTIONS, heads.maps, strict=True)), channels, removed_offsets)
+    return Fitted(tensors, dict(zip(_PROJECTIONS, heads.maps, strict=True)), channels)
