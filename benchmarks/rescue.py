@@ -16,6 +16,7 @@ import torch
 import transformers
 from matplotlib.figure import Figure
 from stability import BATCH, LENGTH, SIZES, byte_tokenizer, prepare_text
+from torch.optim.lr_scheduler import LambdaLR
 from training import held_out_loss
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -44,9 +45,8 @@ def rate(step):
 
 class ScheduledTrainer(Trainer):
     def create_scheduler(self, num_training_steps, optimizer=None):
-        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda step: rate(step) / HIGH_LEARNING_RATE
-        )
+        if self.lr_scheduler is None:  # DeepSpeed asks early, with an optimizer of its own
+            self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda step: rate(step) / HIGH_LEARNING_RATE)
         return self.lr_scheduler
 
 
@@ -100,39 +100,54 @@ class Recorder(TrainerCallback):
             self.record["batch_loss"][state.global_step] = float(logs["loss"])
 
     def measure(self, model, step, in_full):
-        implementation = model.config._attn_implementation
         if in_full:
             self.record["held_out"][step] = held_out_loss(model, self.batches)
-        model.set_attn_implementation("measuring")
-        held_out_loss(model, self.batches[:1])
-        self.record["peak"][step] = max(layer.self_attn.peaks.max().item() for layer in model.model.layers)
-        model.set_attn_implementation(implementation)
+        self.record["peak"][step] = peak_logit(model, self.batches[0])
 
 
-def train(model, work, seed, stop, checkpoint=None, callbacks=()):
-    arguments = TrainingArguments(
-        work / f"run-{seed}",
-        max_steps=END,
-        per_device_train_batch_size=BATCH,
-        learning_rate=HIGH_LEARNING_RATE,
-        adam_beta2=0.95,
-        seed=seed,
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        use_cpu=True,
-    )
-    held_out = torch.load(work / "held-out.pt").unfold(0, LENGTH, 2 * LENGTH)
-    recorder = Recorder(held_out[torch.randperm(len(held_out), generator=torch.Generator())].split(BATCH)[:-1], stop)
+def peak_logit(model, batch):
+    implementation = model.config._attn_implementation
+    model.set_attn_implementation("measuring")
+    held_out_loss(model, [batch])
+    model.set_attn_implementation(implementation)
+    return max(layer.self_attn.peaks.max().item() for layer in model.model.layers)
+
+
+def trainer_for(model, work, out, seed, **changes):
+    settings = {
+        "max_steps": END,
+        "per_device_train_batch_size": BATCH,
+        "learning_rate": HIGH_LEARNING_RATE,
+        "adam_beta2": 0.95,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
     trainer = ScheduledTrainer(
         model,
-        arguments,
+        TrainingArguments(out, seed=seed, disable_tqdm=True, use_cpu=True, **settings | changes),
         data_collator=lambda windows: dict.fromkeys(("input_ids", "labels"), torch.stack(windows)),
         train_dataset=torch.load(work / "train.pt").unfold(0, LENGTH, LENGTH // 8),
         processing_class=byte_tokenizer(),
-        callbacks=[*callbacks, recorder],
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def held_out_batches(work):
+    windows = torch.load(work / "held-out.pt").unfold(0, LENGTH, 2 * LENGTH)
+    return windows[torch.randperm(len(windows), generator=torch.Generator())].split(BATCH)[:-1]
+
+
+def new_model(seed):
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES))
+
+
+def train(model, work, seed, stop, checkpoint=None, callbacks=()):
+    trainer = trainer_for(model, work, work / f"run-{seed}", seed)
+    recorder = Recorder(held_out_batches(work), stop)
+    for callback in (*callbacks, recorder):
+        trainer.add_callback(callback)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     return recorder.record
 
@@ -145,9 +160,7 @@ def kept(path, run):
 
 
 def explode_logits(work, seed):
-    torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES))
-    return kept(work / f"start-{seed}.json", lambda: train(model, work, seed, DIVERGED))
+    return kept(work / f"start-{seed}.json", lambda: train(new_model(seed), work, seed, DIVERGED))
 
 
 def resume(work, seed, variant, start=DIVERGED, stop=END):
