@@ -30,7 +30,7 @@ import qkconvert
 
 PROCESSES = {"alone": 1, "one": 1, "ddp": 2, "fsdp": 2, "zero": 2}
 SAVE_EVERY = 100
-KILLED_AFTER = 1000  # the restart has this checkpoint to go on from
+KILLED_AFTER = 1100  # the restart has this checkpoint to go on from
 MOST_STARTS = 6
 
 
@@ -102,7 +102,7 @@ def describe(work, out):
     assert not missing, missing
     batches = held_out_batches(work)
     history = json.loads((last / "trainer_state.json").read_text())["log_history"]
-    rescues = [entry["step"] for entry in history if "attention/rescue" in entry]
+    rescues = [entry["step"] for entry in history if "rescue/ceiling" in entry]
     peak = max(peak_logit(model, batch) for batch in batches)
     return f"loss {held_out_loss(model, batches):.3f}, peak logit {peak:,.0f}, rescued at steps {rescues}"
 

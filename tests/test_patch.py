@@ -1,3 +1,5 @@
+import json
+
 import accelerate
 import peft
 import pytest
@@ -13,7 +15,7 @@ from qkconvert.verbs import live
 
 
 def patch(model, **options):
-    return qkconvert.patch(model, tiny.tokenizer(), tokens=tiny.TOKENS, **options)
+    return qkconvert.patch(model, tiny.tokenizer(), **{"tokens": tiny.TOKENS, "max_kl": 1} | options)
 
 
 def state(model):
@@ -26,9 +28,10 @@ def state(model):
 )
 def test_patch_gives_what_convert_does(source_of, converted_of, tmp_path, family, style):
     model, expected = tiny.load(source_of(family)), tiny.load(converted_of(family, style))
-    report = qkconvert.patch(
-        model, transformers.AutoTokenizer.from_pretrained(source_of(family)), style=style, tokens=tiny.TOKENS
-    )
+    record = json.loads((converted_of(family, style) / "qkconvert.json").read_text())
+    limit = record["max_kl"] if record["passed"] else 1  # convert keeps what fails its check, and patch doesn't
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source_of(family))
+    report = qkconvert.patch(model, tokenizer, style=style, tokens=tiny.TOKENS, max_kl=limit)
     assert isinstance(report, qkconvert.Report)
     assert torch.equal(tiny.logits(model), tiny.logits(expected))
     model.save_pretrained(tmp_path)
@@ -84,7 +87,7 @@ def test_the_norms_run_under_a_device_map(source_of, converted_of):
     assert hasattr(model.model.layers[0].self_attn, "_hf_hook")
 
 
-@pytest.mark.parametrize("where", [(SelfCheck, "fidelity"), (live, "_prove_norms_run")])
+@pytest.mark.parametrize("where", [(SelfCheck, "finish"), (live, "_prove_norms_run")])
 @pytest.mark.parametrize("family", ["qwen2", "mixtral", "qwen2_moe", "phi3"])
 def test_an_interrupted_patch_leaves_the_model_as_it_was(source_of, monkeypatch, family, where):
     def interrupt(*arguments):
@@ -97,6 +100,20 @@ def test_an_interrupted_patch_leaves_the_model_as_it_was(source_of, monkeypatch,
         patch(model)
     assert state(model) == before
     assert torch.equal(tiny.logits(model), logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_users_kernels_are_kept_but_never_run(source_of, converted_of, family):
+    model = tiny.load(source_of(family))
+    model.config._attn_implementation = "flash_attention_2"  # which needs a GPU and 16 bits
+    model.config._experts_implementation = "sonicmoe"
+    patch(model)
+    assert (model.config._attn_implementation, model.config._experts_implementation) == (
+        "flash_attention_2",
+        "sonicmoe",
+    )
+    expected = tiny.load(converted_of(family))
+    assert torch.equal(model.model.layers[1].self_attn.q_norm.weight, expected.model.layers[1].self_attn.q_norm.weight)
 
 
 def test_a_fit_that_fails_its_check_is_not_installed(capsys):

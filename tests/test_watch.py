@@ -17,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import qkconvert
 from qkconvert.watch.masks import visibility
 
-COMMAND = "qkconvert CHECKPOINT --out DIR --max-logit auto"
+COMMAND = "qkconvert rescue RUN --out NEW_RUN"
 LONG = torch.randint(2, 250, (1, 200), generator=torch.Generator().manual_seed(0))  # more than one chunk
 DOCUMENTS = [LONG[0, :150], tiny.IDS[0, :5], tiny.IDS[1, :40]]
 
@@ -103,6 +103,11 @@ def test_families(family):
     assert_true(tiny.model(family), tiny.IDS, tiny.IDS)
 
 
+@pytest.mark.parametrize("kernel", ["sdpa", "eager"])
+def test_our_own_classes_with_norms_added(converted_of, kernel):
+    assert_true(tiny.load(converted_of("ministral3"), attn_implementation=kernel), tiny.IDS, tiny.IDS)
+
+
 @pytest.mark.parametrize("style", tiny.STYLES)
 def test_converted_styles(converted_of, style):
     assert_true(tiny.load(converted_of(style=style)), {"input_ids": tiny.IDS, "labels": tiny.IDS}, tiny.IDS)
@@ -177,6 +182,41 @@ def test_padding_packing_and_windows(monkeypatch, kernel, batch):
     assert_true(model, batch, DOCUMENTS, reference)
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_packed_documents_see_each_other_only_if_they_do_in_training(checkpointing):
+    model, batch = plain("llama").train(), packed()
+    del batch["use_cache"]  # with a cache, transformers ignores the packing
+    reference = copy.deepcopy(model)
+    if checkpointing:
+        model.activation_checkpointing_enable()
+        assert_true(model, batch, DOCUMENTS, reference)
+    else:
+        peaks = true_peaks(reference, batch["input_ids"], position_ids=batch["position_ids"])
+        assert by_layer(watching(model).step(1, batch)) == pytest.approx(peaks, rel=1e-4)
+
+
+def test_a_fault_is_told_once_and_leaves_the_model_as_it_was(capsys):
+    model = tiny.model().train()
+    watch, logits = watching(model), tiny.logits(model)
+    for step in (1, 2):
+        assert watch.step(step, {"input_ids": tiny.IDS + 1000}) == {}
+    assert capsys.readouterr().err.count("failed to measure the attention logits, and training goes on") == 1
+    assert all(module.training for module in model.modules())
+    assert model.model.layers[0].self_attn.config is model.config
+    assert torch.equal(tiny.logits(model), logits)
+    assert watch.step(3, tiny.IDS)
+
+
+def test_another_model_is_not_listened_to_meanwhile():
+    model, other = tiny.model(), tiny.model()
+    lookups = []
+    model.model.layers[1].register_forward_hook(
+        lambda *_: lookups.append(ALL_ATTENTION_FUNCTIONS.get_interface(other.config._attn_implementation, None))
+    )
+    assert watching(model).step(1, tiny.IDS)
+    assert lookups == [transformers.integrations.sdpa_attention.sdpa_attention_forward]
+
+
 def test_flex_masks_and_flash_windows_of_two_sides():
     """Both kernels need an accelerator or a slow build, so only their masks are tried."""
     attention, q = tiny.model().model.layers[0].self_attn, torch.zeros(1, 4, 9, 16)
@@ -213,7 +253,7 @@ def test_only_every_nth_step_has_figures():
     assert [step for step in range(1, 8) if watch.step(step, tiny.IDS)] == [3, 6]
 
 
-def test_a_runaway_is_told_once(capsys):
+def test_an_explosion_is_told_once(capsys):
     model = plain("llama")
     watch = watching(model)
     assert watch.step(1, tiny.IDS)["attention/max_logit"] < 65
@@ -225,14 +265,14 @@ def test_a_runaway_is_told_once(capsys):
     assert f"step 2, layer 1 reaches {peak:,.0f}" in said
 
 
-def test_logits_that_overflow_are_a_runaway(capsys):
+def test_logits_that_overflow_have_exploded(capsys):
     model = plain("llama")
     model.model.layers[0].self_attn.k_proj.weight.data[0, 0] = math.nan
     assert watching(model).step(1, tiny.IDS)["attention/max_logit"] == math.inf
     assert COMMAND in capsys.readouterr().err
 
 
-def test_a_constant_offset_is_logged_but_is_no_runaway(capsys):
+def test_a_constant_offset_is_logged_but_is_no_explosion(capsys):
     model = plain("qwen2")
     attention = model.model.layers[0].self_attn
     attention.q_proj.bias.data[7::16], attention.k_proj.bias.data[7::16] = 45, 320  # in the slowest RoPE pair
@@ -261,6 +301,7 @@ def test_attention_that_cannot_be_seen_is_told_once(capsys):
     [
         (lambda: qkconvert.LogitWatch(every=0), "whole number"),
         (lambda: qkconvert.LogitWatch(every=0.1), "whole number"),
+        (lambda: qkconvert.LogitWatch(rescue="yes"), "True or False"),
         (lambda: qkconvert.LogitWatch().step(1, tiny.IDS), r"start\(model, optimizer\)"),
         (lambda: watching(torch.nn.Linear(2, 2)), "no transformers model"),
     ],

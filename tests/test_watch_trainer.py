@@ -121,6 +121,33 @@ def test_trl_with_lora_keeps_its_own_metrics(converted_of, tmp_path):
     assert_last_is_true(runs[1].state.log_history, reference, [tiny.IDS[0], tiny.IDS[1, :9]])
 
 
+def test_trls_distillation_which_passes_its_loss_through_the_models_forward(source_of, tmp_path, capsys):
+    rows = datasets.Dataset.from_dict({"prompt": ["The ferry", "def total"] * 2})
+    changes = {"max_steps": 2, "per_device_train_batch_size": 2, "max_completion_length": 4}
+    trainer = trl.DistillationTrainer(
+        tiny.load(source_of()),
+        teacher_model=tiny.load(source_of()),
+        args=trl.DistillationConfig(tmp_path, **ARGUMENTS | changes),
+        train_dataset=rows,
+        processing_class=tiny.tokenizer(),
+        callbacks=[qkconvert.LogitWatch(1)],
+    )
+    trainer.train()
+    assert list(watched(trainer.state.log_history)) == [1, 2]
+    assert "LogitWatch" not in capsys.readouterr().err
+
+
+def test_a_tracker_that_rejects_our_figures_does_not_stop_the_run(tmp_path, capsys):
+    class Strict(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            assert "attention/max_logit" not in logs
+
+    trainer = trainer_of(tiny.model(), tmp_path)
+    trainer.add_callback(Strict)
+    assert trainer.train().global_step == 4
+    assert capsys.readouterr().err.count("failed to log its figures") == 1
+
+
 def test_nothing_of_ours_is_on_the_model_between_steps(converted_of, tmp_path):
     class Copies(transformers.TrainerCallback):
         def on_log(self, args, state, control, model, **kwargs):

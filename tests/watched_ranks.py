@@ -9,11 +9,14 @@ import accelerate
 import pytest
 import tiny
 import torch
+from test_watch import by_layer, true_peaks
 from test_watch_trainer import ROWS, trainer_of, watched
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 
 import qkconvert
+from qkconvert.watch import listening
 from qkconvert.watch.traps import unwrapped_layers_warning
 
 
@@ -34,6 +37,38 @@ def weights_after(trainer):
     weights = trainer.model.state_dict()
     assert all(isinstance(weight, DTensor) == trainer.is_fsdp_enabled for weight in weights.values())
     return {name: weight.full_tensor() if trainer.is_fsdp_enabled else weight for name, weight in weights.items()}
+
+
+def check_a_fault_in_one_process(folder):
+    """It neither hangs the other nor stops the run, whether it lies in the batch or in our own arithmetic."""
+    is_faulty = torch.distributed.get_rank() == 1
+    model = torch.nn.parallel.DistributedDataParallel(tiny.load(folder))
+    watch = qkconvert.LogitWatch(1).start(model, torch.optim.SGD(model.parameters()))
+    assert watch.step(1, tiny.IDS + (1000 if is_faulty else 0))
+
+    model = tiny.load(folder)
+    for unit in (*model.model.layers, model):
+        fully_shard(unit)
+    watch = qkconvert.LogitWatch(1).start(model, torch.optim.SGD(model.parameters()))
+    with pytest.MonkeyPatch.context() as patch:
+        if is_faulty:
+            patch.setattr(listening, "_peaks", lambda *_: 1 / 0)
+        assert watch.step(1, tiny.IDS)
+    assert watch.step(2, tiny.IDS + 1000) == {}
+    model(tiny.IDS, labels=tiny.IDS).loss.backward()
+    assert all(isinstance(parameter.grad, DTensor) for parameter in model.parameters())
+
+
+def check_flat_parameters(folder):
+    """FSDP 1 without use_orig_params hides every parameter's name."""
+    model = tiny.load(folder)
+    expected = true_peaks(model, tiny.IDS)
+    policy = ModuleWrapPolicy({type(model.model.layers[0])})
+    model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+    watch = qkconvert.LogitWatch(1).start(model, torch.optim.SGD(model.parameters()))
+    for step in (1, 2):
+        model(tiny.IDS, labels=tiny.IDS).loss.backward()
+        assert by_layer(watch.step(step, tiny.IDS)) == pytest.approx(expected, rel=1e-4)
 
 
 def main(folder, out):
@@ -58,6 +93,8 @@ def main(folder, out):
     assert "name Qwen3DecoderLayer" in unwrapped_layers_warning(model)[0]
     assert qkconvert.LogitWatch(1).start(model, torch.optim.SGD(model.parameters())).step(1, tiny.IDS)
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())  # not left gathered
+    check_a_fault_in_one_process(folder)
+    check_flat_parameters(folder)
     torch.distributed.barrier()  # a rank that leaves early breaks the other's connection
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -49,24 +49,41 @@ class Mask:
             yield queries, keys, self.visible(queries, keys)
 
 
+class Chunked(Protocol):
+    def chunks(self, size: int) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Queries, the keys that they may see, and which of those each does."""
+
+
 @dataclass(frozen=True)
 class AttentionInputs:
-    """One window's queries and keys, after any norm and RoPE."""
+    """One window's queries and keys, after any norm and RoPE. Those of a whole batch have its dimension in front."""
 
     q_HTd: Tensor
     k_KTd: Tensor
     scaling: float
-    mask: Mask
+    mask: Chunked
 
     def logit_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """For a few queries at a time, their logits [H, queries, keys] and which of those are visible."""
-        heads, tokens, dim = self.q_HTd.shape
-        for queries, keys, visible in self.mask.chunks(max(1, min(128, _LOGITS_PER_CHUNK // (heads * tokens)))):
-            grouped = self.q_HTd[:, queries].reshape(len(self.k_KTd), -1, dim) * self.scaling
-            yield (grouped @ self.k_KTd[:, keys].mT).view(heads, *visible.shape), visible
+        heads, key_heads = self.q_HTd.shape[:-2], self.k_KTd.shape[:-2]
+        tokens, dim = self.k_KTd.shape[-2:]
+        size = max(1, min(128, _LOGITS_PER_CHUNK // (heads.numel() * tokens)))
+        for queries, keys, visible in self.mask.chunks(size):
+            grouped = self.q_HTd[..., queries, :].reshape(*key_heads, -1, dim) * self.scaling
+            logits = grouped @ self.k_KTd[..., keys, :].mT
+            yield logits.view(*heads, *visible.shape[-2:]), visible
+
+    def logit_ranges(self) -> Tensor:
+        """Each query's lowest and highest logit, as [2, H, T]. They are zero for a query that sees no key."""
+        ranges = []
+        for logits, visible in self.logit_chunks():
+            low = logits.masked_fill_(~visible, torch.inf).amin(-1)
+            high = logits.masked_fill_(~visible, -torch.inf).amax(-1)
+            ranges.append(torch.stack([low, high]).where(visible.any(-1), 0))
+        return torch.cat(ranges, -1)
 
     def peak(self) -> Tensor:
-        return torch.stack([logits.mul_(visible).abs_().max() for logits, visible in self.logit_chunks()]).max()
+        return self.logit_ranges().abs().max()
 
 
 Observer = Callable[[AttentionInputs], object]

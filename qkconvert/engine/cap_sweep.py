@@ -84,6 +84,8 @@ def _cost(uncooled: Activations, cooled: Activations) -> CapCost:
     by_origin = defaultdict(list)
     for window, loss in zip(cooled.windows, losses, strict=True):
         by_origin[window.origin].append(loss)
+    if "built-in" not in by_origin:  # a run with no tokenizer has only its own ids
+        return CapCost(cap=None, heads=0, loss=mean(by_origin["data"]))
     built_in = mean(by_origin["built-in"])
     if "data" in by_origin:
         return CapCost(cap=None, heads=0, loss=mean(by_origin["data"]), built_in_loss=built_in)

@@ -48,6 +48,9 @@ class ConvertedLayers:
                 maps[path + name] = RowMap(parts[f"{name} matrix_Hdd"], parts[f"{name} fresh_Hd"])
         return maps
 
+    def files(self) -> list[Path]:
+        return [self._path(kind, layer) for layer in range(self._architecture.depth) for kind in ("tensors", "maps")]
+
     def _path(self, kind: str, layer: int) -> Path:
         return self._folder / f"{kind}-{layer}.safetensors"
 

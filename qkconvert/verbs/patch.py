@@ -1,21 +1,24 @@
 """Give a loaded model QK-norm in place, in three steps: fit, judge, install."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
 
 from ..checkpoint.config import resolve
 from ..checkpoint.folder import Name, check_vocabulary
 from ..checkpoint.identity import describe
-from ..checkpoint.tensors import LiveTensors
+from ..checkpoint.tensors import LiveTensors, Translated
 from ..devices import choose_device, plain_torch
 from ..engine.choices import convert_model
 from ..engine.conversion import Converted
+from ..engine.converted_layers import ConvertedLayers
 from ..engine.model import Model
-from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import scratch_folder
 from ..images.selection import select
@@ -24,11 +27,14 @@ from ..progress import warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer
 from ..text.selection import Corpus
-from .live import check_patchable, origins, split_processor, turn_into
+from .internals import rebuild_reducer
+from .live import turning_into
+from .patchable import Preprocessors, check_patchable, origins
+from .replicas import Processes, all_processes, ddp_wrappers
 
 
 def patch(
-    model: PreTrainedModel,
+    model: PreTrainedModel | DistributedDataParallel,
     tokenizer: Any,
     *,
     style: Style = "qwen3",
@@ -48,26 +54,59 @@ def patch(
 
     The arguments are those of `convert`; `device` defaults to the model's. If the check fails (`passed` is False) or
     this raises, the model is as it was. So is `optimizer`, which otherwise goes on working, with the new gains in it.
-    For a vision-language model, pass its processor as the `tokenizer`.
+    For a vision-language model, pass its processor as the `tokenizer`. Under DDP, every process must call this.
     """
     text = {"data": data, "data_dtype": data_dtype, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
     options = FitOptions.checked(style=style, init=init, headroom=headroom, bias=bias, max_logit=max_logit, **text)
-    architecture = check_patchable(model, may_have_norms=options.asks_for_cap)
-    processor, tokenizer = split_processor(tokenizer)
-    if not isinstance(tokenizer, PreTrainedTokenizerBase):
-        raise InputError(f"patch needs a tokenizer, not {type(tokenizer).__name__}.", "Load it with AutoTokenizer.")
+    module = model.module if isinstance(model, DistributedDataParallel) else model
+    architecture = check_patchable(module, may_have_norms=options.asks_for_cap)
+    tokenizer, processor = Preprocessors.of(tokenizer)
     check_vocabulary(tokenizer, architecture.text)
+
+    def choose_text() -> Corpus:
+        return select(tokenizer, architecture, options, lambda: origins(module, tokenizer), processor).for_fit()
+
+    wrappers = ddp_wrappers(module)
+    with all_processes() if wrappers else nullcontext(Processes()) as processes:
+        report = convert_live(module, architecture, options, choose_text, optimizer, processes, device)
+    if not report.failures():
+        for wrapper in wrappers:
+            rebuild_reducer(wrapper)
+    return report
+
+
+def convert_live(
+    model: PreTrainedModel,
+    architecture: Architecture,
+    options: FitOptions,
+    choose_text: Callable[[], Corpus],
+    optimizer: Any,
+    processes: Processes,
+    device: str | torch.device | None = None,
+) -> Report:
+    """Fit, judge and, if the check is passed, install. The first process fits, and all install its result."""
     live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, model)
     device = choose_device(device or next(architecture.layers_of(model)[0].parameters()).device)
 
-    with plain_torch(device), scratch_folder() as scratch:
-        corpus = select(tokenizer, architecture, options, lambda: origins(model, tokenizer), processor).for_fit()
-        for warning in corpus.warnings:
-            warn(warning)
-        fitted = fit(model, architecture, corpus, options, device, scratch, is_training=optimizer is not None)
-        report = judge(fitted, corpus)
-        if not report.failures():
-            install(model, fitted, live_optimizer)
+    with ExitStack() as stack:
+        fitted: Any = None
+        report: Any = None
+        with processes.together():
+            stack.enter_context(plain_torch(device))
+            scratch = stack.enter_context(scratch_folder())
+            if processes.is_first:
+                corpus = choose_text()
+                for warning in corpus.warnings:
+                    warn(warning)
+                fitted = fit(model, architecture, corpus, options, device, scratch, is_training=optimizer is not None)
+                report = judge(fitted, corpus)
+
+        report = processes.from_first(report)
+        if report.failures():
+            return report
+        if processes.are_several:
+            fitted = _share(fitted, model, architecture, scratch, processes)
+        install(model, fitted, live_optimizer, processes)
     return report
 
 
@@ -105,9 +144,32 @@ def judge(fitted: LiveFit, corpus: Corpus) -> Report:
     return report
 
 
-def install(model: PreTrainedModel, fitted: LiveFit, optimizer: LiveOptimizer | None) -> None:
-    """Change the model and its optimizer together, or raise and change neither."""
-    attach = optimizer.prepare(fitted.source, fitted.target, fitted.converted) if optimizer else None
-    turn_into(model, fitted.target, fitted.converted.changes())
+def install(model: PreTrainedModel, fitted: LiveFit, optimizer: LiveOptimizer | None, processes: Processes) -> None:
+    """Change the model and its optimizer in every process, or raise and change nothing in any."""
+    with ExitStack() as undo, processes.together():
+        attach = optimizer.prepare(fitted.source, fitted.target, fitted.converted) if optimizer else None
+        undo.enter_context(turning_into(model, fitted.target, fitted.converted.changes()))
     if attach:
         attach(model)
+
+
+def _share(
+    first: LiveFit | None, model: PreTrainedModel, source: Architecture, scratch: Path, processes: Processes
+) -> LiveFit:
+    """The first process's fit, reading from this process's own model and folder. No disk need be shared."""
+    message: Any = None
+    if first:
+        without_tensors: Any = {"tensors": None, "translated": None, "layers": None}
+        message = replace(first.converted, **without_tensors)
+    converted = processes.from_first(message)
+    target = resolve(converted.fields)
+    layers = ConvertedLayers(scratch, target)
+
+    for path in layers.files():
+        content = processes.from_first(path.read_bytes() if first else b"")
+        with processes.together():
+            if not first:
+                path.write_bytes(content)
+    translated = Translated(LiveTensors(model), source, target)
+    converted = replace(converted, tensors=layers.over(translated), translated=translated, layers=layers)
+    return LiveFit(source, target, converted)

@@ -7,20 +7,22 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
-from .parts import decoder, is_converted, largest_of_all_processes, unwrapped
-from .stored import stored_names
+from ..families.names import is_bias_of, is_output_bias
+from ..verbs.live import UNUSED_OUTPUT_BIAS
+from .checkpoints import stored_names
+from .parts import decoder, is_converted, is_true_anywhere, setting, unwrapped
 
 
 class HeldBiases:
     """They stay trainable and in their groups, so that DDP is content and the optimizer's state loads without us."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._biases = _placeholders(model)
+        self._biases = [bias for bias in _placeholders(model) if bias.requires_grad]
         self._hooks = [bias.register_hook(_no_gradient) for bias in self._biases]
 
     @torch.no_grad()
     def reset(self) -> None:
-        """After each step. FSDP's gradients pass the hooks by, and stored moments would move a bias without any."""
+        """Call after each step. FSDP's gradients pass the hooks by, and stored moments move a bias without any."""
         for bias in self._biases:
             bias.zero_()
 
@@ -31,26 +33,28 @@ class HeldBiases:
 
 @unserializable_hook
 def _no_gradient(gradient: Tensor) -> Tensor:
-    """Keeps a bias out of the norm by which all gradients are clipped, as it was in the source."""
+    """Keep a bias out of the norm by which all gradients are clipped, as it was in the source."""
     return torch.zeros_like(gradient)
 
 
 def _placeholders(model: nn.Module) -> list[nn.Parameter]:
-    """The config doesn't tell them from a Llama's real ones, but those are zero only until v's biases first move."""
-    outputs, values = _biases(model, "o_proj"), _biases(model, "v_proj")
-    if not is_converted(model) or not any(bias.requires_grad for bias in outputs) or _any_nonzero(outputs):
+    """The output biases, unless they are a Llama's real ones or have trained already."""
+    outputs = biases_of(model, "o_proj")
+    if not is_converted(model) or not outputs or _any_nonzero(outputs, model):
         return []
-    names = stored_names(Path(folder)) if (folder := unwrapped(model).name_or_path) else set()
-    never_stored = bool(names) and not any(name.endswith("o_proj.bias") for name in names)
-    return [bias for bias in outputs if bias.requires_grad] if _any_nonzero(values) or never_stored else []
+    if setting(model, UNUSED_OUTPUT_BIAS):
+        return outputs
+    if _any_nonzero(biases_of(model, "v_proj"), model):  # real output biases are zero only until these first move
+        return outputs
+    folder = unwrapped(model).name_or_path
+    stored = stored_names(Path(folder)) if folder else set()
+    return outputs if stored and not any(map(is_output_bias, stored)) else []
 
 
-def _biases(model: nn.Module, projection: str) -> list[nn.Parameter]:
-    endings = f"{projection}.bias", f"{projection}.base_layer.bias"
-    return [parameter for name, parameter in decoder(model).named_parameters() if name.endswith(endings)]
+def biases_of(model: nn.Module, projection: str) -> list[nn.Parameter]:
+    return [parameter for name, parameter in decoder(model).named_parameters() if is_bias_of(name, projection)]
 
 
-def _any_nonzero(biases: list[nn.Parameter]) -> bool:
+def _any_nonzero(biases: list[nn.Parameter], model: nn.Module) -> bool:
     shards = [bias.to_local() if isinstance(bias, DTensor) else bias for bias in biases]
-    found = any(shard.any() for shard in shards)
-    return bool(biases) and bool(largest_of_all_processes(torch.tensor(int(found), device=shards[0].device)))
+    return is_true_anywhere(any(shard.any() for shard in shards), model)

@@ -1,145 +1,175 @@
-"""LogitWatch: see a run's attention logits grow before its loss shows it."""
+"""LogitWatch: see a run's attention logits grow before its loss shows it, and rescue the run when they explode."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ..errors import InputError
-from ..progress import warn
+from ..progress import say
+from ..verbs.patchable import Preprocessors
 from . import traps
-from .bias import HeldBiases
-from .parts import is_first_process, unwrapped
-from .replay import Call, Peak, layer_peaks
-from .trainer import NextCall, Training, calling_training, log
-
-EXPLODED_LOGIT = 100  # of the centred peak
-MAX_LOGIT = "attention/max_logit"
+from .catching import NextCall
+from .checkpoints import forget_best, keep_checkpoints
+from .parts import is_converted, is_first_process
+from .replay import Call
+from .restart import follow_rescue
+from .run import Figures, WatchedRun
+from .sharded import config_to_save
+from .trainer import Training, calling_training, log
 
 
 class LogitWatch(TrainerCallback, ExportableState):
     """Log each layer's peak attention logit every so many optimizer steps, and warn once if they explode.
 
-    On a converted model, it also catches what a script written for the source gets wrong.
+    With `rescue=True` it then cools the model and gives it QK-norm, and training goes on. On a converted model, it
+    also catches what a script written for the source gets wrong.
 
-        trainer.add_callback(LogitWatch(every=50))
+        trainer.add_callback(LogitWatch(rescue=True))
 
     Or, in a loop of your own:
 
-        watch = LogitWatch(every=50).start(model, optimizer)
+        watch = LogitWatch(rescue=True).start(model, optimizer, tokenizer)
         for step, batch in enumerate(batches, start=1):
             ...
             optimizer.step()
             figures = watch.step(step, batch)
     """
 
-    def __init__(self, every: int = 50) -> None:
+    def __init__(self, every: int = 50, rescue: bool = False) -> None:
         if type(every) is not int or every < 1:
             raise InputError(f"every is {every!r}.", "Pass a whole number of optimizer steps, 1 or more.")
+        if type(rescue) is not bool:
+            raise InputError(f"rescue is {rescue!r}.", "Pass True or False.")
         self.every = every
-        self._model: nn.Module | None = None
-        self._held: HeldBiases | None = None
+        self.rescue = rescue
+        self._run: WatchedRun | None = None
         self._trainer: Any = None
         self._next: NextCall | None = None
-        self._warned: set[str] = set()
+        self._rescues_on_save = False
 
-    def start(self, model: nn.Module, optimizer: Optimizer) -> "LogitWatch":
-        """Check the set-up. Call it on every process, once the model is wrapped and any checkpoint is loaded."""
+    def start(self, model: nn.Module, optimizer: Any, tokenizer: Any = None) -> "LogitWatch":
+        """Check the set-up. Call it on every process, once the model is wrapped and any checkpoint is loaded.
+
+        `optimizer` may be a list of them. With a `tokenizer`, a rescue is also fitted and checked on general text.
+        """
         self._stop()
-        traps.refuse_dropped_norms(model)
-        for warning in traps.decayed_gains_warning(model, optimizer) + traps.unwrapped_layers_warning(model):
-            self._warn_once(warning, warning)
-        self._model, self._held = model, HeldBiases(model)
+        self._run = WatchedRun(model, optimizer, self.every)
+        if self.rescue:
+            self._run.arm(None if tokenizer is None else Preprocessors.of(tokenizer))
         return self
 
-    def step(self, step: int, batch: Mapping[str, Any] | Tensor) -> dict[str, float]:
+    def step(self, step: int, batch: Mapping[str, Any] | Tensor) -> Figures:
         """Call it on every process after each optimizer step, with the model's inputs. Most steps give no figures."""
-        if self._model is None:
+        if self._run is None:
             raise InputError("LogitWatch has no model yet.", "Call start(model, optimizer) before the loop.")
-        call = Call(self._model, (batch,), {}) if isinstance(batch, Tensor) else Call(self._model, (), batch)
-        return self._after_step(step, call)
-
-    def _after_step(self, step: int, call: Call | None) -> dict[str, float]:
-        if self._held:
-            self._held.reset()
-        if step % self.every or self._model is None:
-            return {}
-        peaks = layer_peaks(call) if call else {}
-        if not peaks:
-            name = type(unwrapped(self._model)).__name__
-            self._warn_once("blind", f"LogitWatch saw no attention in {name} at step {step}, so it logs nothing.")
-            return {}
-        self._judge(step, peaks)
-        return {
-            MAX_LOGIT: max(peak.raw for peak in peaks.values()),
-            "attention/max_centred_logit": max(peak.centred for peak in peaks.values()),
-            **{f"{MAX_LOGIT}_layer_{layer}": peak.raw for layer, peak in peaks.items()},
-        }
-
-    def _judge(self, step: int, peaks: dict[int, Peak]) -> None:
-        layer = max(peaks, key=lambda layer: peaks[layer].centred)
-        if peaks[layer].centred > EXPLODED_LOGIT:
-            self._warn_once(
-                "runaway",
-                f"Attention logits have exploded: at step {step}, layer {layer} reaches {peaks[layer].raw:,.0f}. "
-                "To carry on with them capped, rescue your last checkpoint: "
-                "qkconvert CHECKPOINT --out DIR --max-logit auto",
-            )
-
-    def _warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._warned and is_first_process():
-            warn(text)
-        self._warned.add(topic)
+        model = self._run.model
+        call = Call(model, (batch,), {}) if isinstance(batch, Tensor) else Call(model, (), batch)
+        figures = self._run.after_step(step, call)
+        if self._run.needs_rescue(step, figures):
+            figures |= self._run.rescue(step)
+        return figures
 
     def _stop(self) -> None:
         self._caught_call()
-        if self._held:
-            self._held.release()
-        self._model = self._held = self._trainer = None
+        if self._run:
+            self._run.close()
+        self._run = self._trainer = None
+        self._rescues_on_save = False
 
     # The Trainer's events.
 
     def state(self) -> dict[str, Any]:
-        """The Trainer first asks for this before FSDP or the optimizer can fail with a less helpful message."""
+        """The Trainer first asks for this before it wraps the model or builds the optimizer. No event is as early."""
         training = calling_training()
         if training and training.trainer is not self._trainer:
-            _check(training)
-        return {"args": {"every": self.every}, "attributes": {}}
+            if self.rescue and training.resumed_from:
+                follow_rescue(training.trainer, training.resumed_from)
+            _refuse_traps(training)
+        return {"args": {"every": self.every, "rescue": self.rescue}, "attributes": {}}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not (training := calling_training()):
+        training = calling_training()
+        if training is None:
             raise InputError("LogitWatch's events are for transformers' Trainer.", "Use start and step instead.")
-        _check(training)
-        self.start(training.trainer.model_wrapped, training.trainer.optimizer)
+        self._stop()
         self._trainer = training.trainer
+        self._run = WatchedRun(self._trainer.model_wrapped, kwargs["optimizer"], self.every, state.log_history)
+        if self.rescue:
+            self._run.arm(_preprocessors(kwargs["processing_class"], self._trainer.data_collator), args)
         state.stateful_callbacks.setdefault(type(self).__name__, {})  # or a run that began without us fails to save
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._caught_call()
-        if self._model is not None and (state.global_step + 1) % self.every == 0:
-            self._next = NextCall(self._model)
+        if self._run and self._run.wants_batch(state.global_step + 1):
+            self._next = NextCall(self._run.model)
 
-    on_substep_end = on_step_begin  # the step's last batch is the one whose repeat leaves dynamic RoPE as it is
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The step's last batch is the one to repeat, since that leaves dynamic RoPE as it is."""
+        if self._run:
+            self._run.remember(self._caught_call())
+        self.on_step_begin(args, state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if figures := self._after_step(state.global_step, self._caught_call()):
-            log(self._trainer, figures, headline=MAX_LOGIT)
+        if self._run is None:
+            return
+        figures = self._run.after_step(state.global_step, self._caught_call())
+        self._log(figures)
+        if control.should_training_stop or not self._run.needs_rescue(state.global_step, figures):
+            return
+        if self._run.rescues_through_checkpoint:
+            self._keep_checkpoints(args, state)
+            control.should_save = self._rescues_on_save = True
+        elif rescued := self._run.rescue(state.global_step):
+            self._keep_checkpoints(args, state)
+            forget_best(state)
+            self._log(rescued)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not (self._run and self._run.rescues_through_checkpoint):
+            return
+        checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if args.should_save and is_converted(self._run.model) and not (checkpoint / "config.json").exists():
+            config_to_save(self._run.model).save_pretrained(checkpoint)  # a restart needs it, and FSDP saves none
+
+        is_due, self._rescues_on_save = self._rescues_on_save, False
+        if is_due and (rescued := self._run.rescue(state.global_step, state)):
+            forget_best(state)  # or the Trainer's last tidying could delete the rescued checkpoint
+            self._log(rescued)
+            control.should_training_stop = True
+            if is_first_process():
+                say(f"Stopping early. Start the same script again with resume_from_checkpoint=True: {checkpoint}")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
 
     def _caught_call(self) -> Call | None:
         catcher, self._next = self._next, None
-        if catcher is None:
-            return None
-        catcher.cancel()
-        return catcher.call
+        return catcher.take() if catcher else None
+
+    def _log(self, figures: Figures) -> None:
+        if self._run and figures:
+            with self._run.surviving("log its figures"):
+                log(self._trainer, figures)
+
+    def _keep_checkpoints(self, args: Any, state: Any) -> None:
+        if self._run:
+            with self._run.surviving("set the earlier checkpoints aside"):
+                keep_checkpoints(args, state)
 
 
-def _check(training: Training) -> None:
+def _preprocessors(processing_class: Any, collator: Any) -> Preprocessors | None:
+    for given in (processing_class, getattr(collator, "tokenizer", None)):
+        with suppress(InputError):
+            return Preprocessors.of(given)
+    return None
+
+
+def _refuse_traps(training: Training) -> None:
     model = training.trainer.model
     traps.refuse_dropped_norms(model)
     traps.refuse_stale_fsdp_policy(model, getattr(training.trainer.accelerator.state, "fsdp_plugin", None))

@@ -1,38 +1,67 @@
-"""Which keys each query sees, however the attention kernel was told. Shapes: B rows, Q queries, K keys."""
+"""Which keys each query sees, however the attention kernel was told. Shapes: B rows, H heads, Q queries, K keys."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
-Visible = Callable[[slice], Tensor]  # for some of the queries: [B or 1, heads or 1, queries, K]
+from ..verbs.internals import attention_kernel
+
+Visible = Callable[[slice], Tensor]  # for some of the queries: [B or 1, H or 1, queries, K]
 
 _HIDDEN = -1e4  # the mildest value that is used to hide a key in an additive mask
 
 
+@dataclass(frozen=True)
+class BatchMask:
+    """A training batch's mask, in the form that `AttentionInputs` takes. Padding sees no key."""
+
+    visible: Visible
+    queries: int
+
+    def chunks(self, size: int) -> Iterator[tuple[slice, slice, Tensor]]:
+        for start in range(0, self.queries, size):
+            queries = slice(start, min(start + size, self.queries))
+            visible_BHQK = self.visible(queries)
+            own_key = visible_BHQK.shape[-1] - self.queries + start  # of the first query
+            is_real_BHQ = visible_BHQK.diagonal(own_key, -2, -1)  # a real token sees itself
+            visible_BHQK = visible_BHQK & is_real_BHQ[..., None]
+
+            needed_K = visible_BHQK.flatten(0, 2).any(0)
+            needed_K[own_key] = True
+            first, last = needed_K.nonzero()[[0, -1], 0].tolist()
+            keys = slice(first, last + 1)
+            yield queries, keys, visible_BHQK[..., keys]
+
+
 def visibility(attention: Any, q: Tensor, k: Tensor, mask: Any, options: Mapping[str, Any]) -> Visible:
-    """From the arguments of one call to an attention function. Only the rows that are asked for are ever built."""
+    """Read the arguments of one call to an attention function. Only the rows that are asked for are ever built."""
     if isinstance(mask, BlockMask):
         return lambda rows: _flex_rows(mask, rows, q, k)
     if mask is not None and mask.ndim == 4:
         return lambda rows: _as_boolean(mask[:, :, rows, : k.shape[2]])
 
     # SDPA goes without a mask only for plain attention. Flash attention always does, and reads the options instead.
-    is_flash = "flash" in str(attention.config._attn_implementation)
-    is_causal = getattr(attention, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_flash = "flash" in str(attention_kernel(attention.config))
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(attention, "is_causal", True)
     keys_K = torch.arange(k.shape[2], device=k.device)
-    back, ahead = _reach(options.get("sliding_window") if is_flash else None, len(keys_K))
+    window = _window(options.get("sliding_window") if is_flash else None, len(keys_K))
+    ahead = 0 if is_causal else window.ahead
     documents_BK = _documents(mask, options, len(k), keys_K) if is_flash else None
 
     def visible(rows: slice) -> Tensor:
         own_Q1 = keys_K[-q.shape[2] :][rows, None]
-        near_1QK = ((keys_K >= own_Q1 - back) & (keys_K <= own_Q1 + (0 if is_causal else ahead)))[None]
+        near_QK = (keys_K >= own_Q1 - window.behind) & (keys_K <= own_Q1 + ahead)
         if documents_BK is None:
-            return near_1QK[:, None]
+            return near_QK[None, None]
         own_BQ1 = documents_BK[:, own_Q1]
-        return (near_1QK & (own_BQ1 == documents_BK[:, None]) & (own_BQ1 > 0))[:, None]
+        same_document_BQK = (own_BQ1 == documents_BK[:, None]) & (own_BQ1 > 0)
+        return (near_QK & same_document_BQK)[:, None]
 
     return visible
 
@@ -48,11 +77,17 @@ def _flex_rows(mask: BlockMask, rows: slice, q: Tensor, k: Tensor) -> Tensor:
     return create_mask(shifted, len(q), 1, rows.stop - rows.start, k.shape[2], q.device)
 
 
-def _reach(window: int | tuple[int, int] | None, keys: int) -> tuple[int, int]:
-    """How many keys a query sees behind it, and ahead of it."""
-    if isinstance(window, tuple):
-        return window[0] if window[0] >= 0 else keys, window[1] if window[1] >= 0 else keys
-    return (window - 1, window - 1) if window else (keys, keys)
+class _Window(NamedTuple):
+    """How many keys a query sees on each side."""
+
+    behind: int
+    ahead: int
+
+
+def _window(size: int | tuple[int, int] | None, keys: int) -> _Window:
+    if isinstance(size, tuple):  # a negative side has no limit
+        return _Window(*(side if side >= 0 else keys for side in size))
+    return _Window(size - 1, size - 1) if size else _Window(keys, keys)
 
 
 def _documents(padding_BK: Tensor | None, options: Mapping[str, Any], rows: int, keys_K: Tensor) -> Tensor | None:

@@ -1,24 +1,28 @@
-"""Find our way in a model that PEFT, torch.compile, DDP or FSDP may have wrapped."""
+"""Find our way in a model that PEFT, torch.compile, DDP, FSDP or DeepSpeed may have wrapped."""
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from ..errors import InputError
+from ..families.names import is_gain
+from ..verbs.replicas import is_distributed
 
-NORMS = ("q_norm", "k_norm")
+_SHARDERS = ("torch.distributed.fsdp", "deepspeed", "torch_xla")
 
 
 def unwrapped(model: nn.Module) -> Any:
-    found = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-    if found is None:
-        raise InputError(f"{type(model).__name__} holds no transformers model.", "LogitWatch can watch only those.")
-    return found
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise InputError(f"{type(model).__name__} holds no transformers model.", "LogitWatch can watch only those.")
 
 
-def decoder(model: nn.Module) -> nn.Module:
+def decoder(model: nn.Module) -> Any:
     """The language model, without any vision tower."""
     return unwrapped(model).get_decoder()
 
@@ -29,24 +33,42 @@ def setting(model: nn.Module, key: str) -> Any:
 
 
 def is_converted(model: nn.Module) -> bool:
-    """A config keeps this key even under the wrong class, and through every later save."""
+    """Whether its config says so. A config keeps this key even under the wrong class, and through every later save."""
     return setting(model, "qk_norm_ballast") is not None
 
 
-def is_gain(name: str) -> bool:
-    return any(part in NORMS for part in name.split("."))
+def qk_norms(model: nn.Module) -> list[nn.Module]:
+    """The modules, because FSDP 1 may have flattened their parameters away."""
+    return [module for name, module in decoder(model).named_modules() if is_gain(name)]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether its weights or its optimizer's state are split between processes."""
+    classes = {type(module) for module in model.modules()}
+    if any(base.__module__.startswith(_SHARDERS) for cls in classes for base in cls.__mro__):
+        return True
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where this process computes. Sharded weights may rest on the CPU between passes."""
+    device = next(model.parameters()).device
+    if device.type == "cpu" and is_distributed() and "gloo" not in dist.get_backend():
+        return torch.accelerator.current_accelerator() or device
+    return device
 
 
 def is_first_process() -> bool:
-    return not _is_distributed() or dist.get_rank() == 0
+    return not is_distributed() or dist.get_rank() == 0
 
 
 def largest_of_all_processes(values: Tensor) -> Tensor:
-    """Every process must call this together."""
-    if _is_distributed():
+    """Every process must call this together, with values of one shape."""
+    if is_distributed():
         dist.all_reduce(values, dist.ReduceOp.MAX)
     return values
 
 
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def is_true_anywhere(flag: bool, model: nn.Module) -> bool:
+    """Every process must call this together."""
+    return bool(largest_of_all_processes(torch.tensor(int(flag), device=device_of(model))))

@@ -1,23 +1,21 @@
-"""Run a batch through the model once more, to see the q and k that each layer hands to its attention function.
+"""Run a batch through the model once more, to measure its attention logits.
 
 Listening to the training pass itself would be cheaper, but a compiled one would skip the listener or be compiled anew.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import AttentionInterface
 
-from .logits import peaks
-from .masks import visibility
-from .parts import decoder, largest_of_all_processes, unwrapped
+from ..verbs.live import evaluating
+from .listening import Listener
+from .parts import decoder, device_of, is_sharded, is_true_anywhere, largest_of_all_processes, unwrapped
 
-_SHARDERS = ("torch.distributed.fsdp", "deepspeed", "torch_xla")
+_UNSEEN = -1.0  # no peak is negative
 
 
 class Call(NamedTuple):
@@ -30,25 +28,67 @@ class Call(NamedTuple):
 
 class Peak(NamedTuple):
     raw: float
-    centred: float
+    centered: float
 
 
-def layer_peaks(call: Call) -> dict[int, Peak]:
-    """For each layer that has softmax attention, over the batches of all processes."""
-    module = _without_replication(call.module)
-    with _aside_from_training(module), _skipping_the_head(module), _listening(decoder(module)) as found:
-        module(*call.args, **call.kwargs)
-    if not found:
-        return {}
-    layers, device = sorted(found), next(iter(found.values())).device
-    values = largest_of_all_processes(torch.stack([found[layer].to(device) for layer in layers]))
-    return {layer: Peak(*pair) for layer, pair in zip(layers, values.tolist(), strict=True)}
+class Measurement(NamedTuple):
+    peaks: dict[int, Peak]  # for each layer that has softmax attention, over the batches of all processes
+    fault: Exception | None  # what went wrong in this process
+
+
+def measure(model: nn.Module, call: Call | None) -> Measurement:
+    """Every process must call this together. Whatever fails in one, they all reach the same collectives."""
+    listener = Listener(decoder(model))
+    sharded = is_sharded(model)
+    if sharded and is_true_anywhere(call is None, model):  # a sharded pass needs every process
+        call = None
+    if call:
+        try:
+            _replay(call, listener, sharded)
+        except Exception as fault:
+            listener.fault = fault
+
+    values = torch.full((len(listener.layers), 2), _UNSEEN, dtype=torch.float32, device=device_of(model))
+    for row, layer in zip(values, listener.layers, strict=True):
+        if layer in listener.peaks and not listener.fault:
+            row.copy_(listener.peaks[layer])
+    peaks = map(Peak._make, largest_of_all_processes(values).tolist())
+    seen = {layer: peak for layer, peak in zip(listener.layers, peaks, strict=True) if peak.raw != _UNSEEN}
+    return Measurement(seen, listener.fault)
+
+
+def _replay(call: Call, listener: Listener, sharded: bool) -> None:
+    model = _without_replication(call.module)
+    with ExitStack() as stack:
+        stack.enter_context(_masking_as_in_training(model))
+        stack.enter_context(evaluating(model))
+        if unwrapped(model) is not decoder(model):
+            unwrapped(model).training = True  # out of training, a fused loss would hold all of its logits
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_resharding(model) if sharded else _skipping_the_head(model))
+        stack.enter_context(listener.listening())
+        model(*call.args, **call.kwargs)
 
 
 def _without_replication(model: nn.Module) -> nn.Module:
     """A pass through DDP would change when it next synchronizes."""
-    replicating = nn.DataParallel, nn.parallel.DistributedDataParallel
-    return next((module.module for module in model.modules() if isinstance(module, replicating)), model)
+    for module in model.modules():
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            return module.module
+    return model
+
+
+@contextmanager
+def _masking_as_in_training(model: nn.Module) -> Iterator[None]:
+    """Activation checkpointing turns the KV cache off, and only without a cache are packed documents kept apart."""
+
+    def without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | {"use_cache": False}
+
+    with ExitStack() as stack:
+        if model.training and unwrapped(model).is_activation_checkpointing:
+            stack.enter_context(decoder(model).register_forward_pre_hook(without_cache, with_kwargs=True))
+        yield
 
 
 class _DecoderDone(Exception):
@@ -57,53 +97,25 @@ class _DecoderDone(Exception):
 
 @contextmanager
 def _skipping_the_head(model: nn.Module) -> Iterator[None]:
-    """The vocabulary's logits can cost as much as the layers. But a sharded pass must end, to keep its books."""
+    """The vocabulary's logits can cost as much as the layers."""
 
     def stop(*_: Any) -> None:
         raise _DecoderDone
 
-    with ExitStack() as stack, suppress(_DecoderDone):
-        if not any(cls.__module__.startswith(_SHARDERS) for module in model.modules() for cls in type(module).__mro__):
-            stack.enter_context(decoder(model).register_forward_hook(stop))
+    with decoder(model).register_forward_hook(stop), suppress(_DecoderDone):
         yield
 
 
 @contextmanager
-def _aside_from_training(model: nn.Module) -> Iterator[None]:
-    """No gradients, no compiling, and no dropout, which would move the random state."""
-    modes = {module: module.training for module in model.modules()}
-    with_head = {unwrapped(model)} - {decoder(model)}  # out of training, a fused loss would hold all of its logits
+def _resharding(model: nn.Module) -> Iterator[None]:
+    """Only a backward pass would put FSDP's gathered weights away."""
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     try:
-        for module in modes.keys() - with_head:
-            module.training = False
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
+        yield
+    except Exception:
+        if units and hasattr(units[0], "reset_iter_state"):  # older versions of torch lack it
+            units[0].reset_iter_state()
+        raise
     finally:
-        torch.clear_autocast_cache()  # casts made without gradients must not serve the next step
-        for module, training in modes.items():
-            module.training = training
-            if isinstance(module, FSDPModule):  # only a backward pass would put its gathered weights away
-                module.reshard()
-
-
-@contextmanager
-def _listening(decoder: nn.Module) -> Iterator[dict[int, Tensor]]:
-    """Layers look their attention function up on each pass, after any norm and RoPE. So the model needs no hooks."""
-    found: dict[int, Tensor] = {}
-    watched, look_up = set(decoder.modules()), AttentionInterface.get_interface
-
-    def listen(attend: Callable, attention: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
-        if attention in watched and k.shape[2] >= q.shape[2]:
-            visible = visibility(attention, q, k, rest[0] if rest else options.get("attention_mask"), options)
-            now = peaks(q, k, visible, options.get("scaling") or q.shape[-1] ** -0.5, options.get("softcap"))
-            layer = getattr(attention, "layer_idx", None)
-            layer = len(found) if layer is None else layer
-            found[layer] = now.maximum(found.get(layer, now))
-        with torch.compiler.set_stance("default"):  # uncompiled, flex attention would hold every logit at once
-            return attend(attention, q, k, v, *rest, **options)
-
-    AttentionInterface.get_interface = lambda *args, **kwargs: partial(listen, look_up(*args, **kwargs))
-    try:
-        yield found
-    finally:
-        AttentionInterface.get_interface = look_up
+        for unit in units:
+            unit.reshard()

@@ -1,0 +1,93 @@
+"""Let a script that still builds the source model resume from a checkpoint of the rescued one."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoint.config import resolve
+from ..checkpoint.location import locate
+from ..checkpoint.weights import Weights
+from ..engine.model import Model
+from ..errors import InputError
+from ..families.architecture import Architecture
+from ..families.family import NoTargetError, RawConfig
+from ..families.translation import converted_fields
+from ..files import read_json
+from ..progress import say
+from ..verbs.live import turning_into
+from ..verbs.patchable import check_patchable
+from .parts import is_first_process, qk_norms
+from .traps import norms_would_be_dropped
+
+_NOTES = ("qk_norm_ballast", "qk_norm_cooling")
+
+
+def follow_rescue(trainer: Any, checkpoint: Path) -> None:
+    """If the checkpoint is a converted model's, make the Trainer's model that one. Call this before it is wrapped."""
+    if not (checkpoint / "config.json").is_file():
+        return
+    saved = read_json(checkpoint / "config.json")
+    notes = {key: saved[key] for key in _NOTES if key in saved}
+    if not notes:
+        return
+    if qk_norms(trainer.model):
+        trainer.model.config.update(notes)  # a later rescue may have changed them
+        return
+
+    try:
+        source = check_patchable(trainer.model, may_have_norms=False)
+        target = _target(source, saved, notes)
+        _convert_and_reload(trainer, source, target, checkpoint)
+    except (InputError, NoTargetError) as error:
+        raise norms_would_be_dropped(checkpoint) from error
+    _rename_wrapped_layers(trainer, source, target)
+    if is_first_process():
+        say(f"{checkpoint} has QK-norm, so the run goes on as {target.class_name}, with all of those weights.")
+
+
+def _target(source: Architecture, saved: RawConfig, notes: RawConfig) -> Architecture:
+    """The script's own config, translated as the checkpoint's was. So its settings count, as on any other restart."""
+    stored = resolve(saved)
+    fields = converted_fields(source, source.config.to_diff_dict(), stored.style, stored.has_qk_bias)
+    target = resolve(fields | notes)
+    if _shapes(target.skeleton) != _shapes(stored.skeleton):
+        raise InputError("The checkpoint is not a conversion of this model.")
+    return target
+
+
+def _convert_and_reload(trainer: Any, source: Architecture, target: Architecture, checkpoint: Path) -> None:
+    model = trainer.model
+    if trainer.optimizer is not None:
+        raise InputError("The script has built its optimizer already.")
+    with turning_into(model, target, _placeholders(model, target)):
+        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # these load only once they have wrapped
+            _load(model, target, checkpoint)
+
+
+def _placeholders(model: nn.Module, target: Architecture) -> dict[str, Tensor]:
+    """Zeros for the parameters that the model lacks, or has in another shape."""
+    own = _shapes(model)
+    return {name: torch.zeros(shape) for name, shape in _shapes(target.skeleton).items() if own.get(name) != shape}
+
+
+@torch.no_grad()
+def _load(model: nn.Module, target: Architecture, checkpoint: Path) -> None:
+    """The Trainer has read the checkpoint already, but kept only what the source's class has a place for."""
+    stored = Model(target, Weights(locate(checkpoint), target.name_of), torch.device("cpu"))
+    for name, parameter in model.named_parameters():
+        parameter.copy_(stored.read(name, parameter.shape))
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in model.named_parameters()}
+
+
+def _rename_wrapped_layers(trainer: Any, source: Architecture, target: Architecture) -> None:
+    """FSDP may have been told the source's layer by name."""
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if plugin and plugin.transformer_cls_names_to_wrap:
+        old, new = (type(each.layers_of(each.skeleton)[0]).__name__ for each in (source, target))
+        names = plugin.transformer_cls_names_to_wrap
+        plugin.transformer_cls_names_to_wrap = [new if name == old else name for name in names]

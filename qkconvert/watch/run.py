@@ -1,0 +1,162 @@
+"""One watched run, whichever loop drives it. Once it has started, no fault of ours stops its training."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from ..errors import InputError, first_line
+from ..progress import say, warn
+from ..verbs.patchable import Preprocessors
+from . import traps
+from .batches import RecentBatches
+from .bias import HeldBiases
+from .gains import gain_warnings
+from .parts import is_first_process, is_sharded, setting, unwrapped
+from .replay import Call, Peak, measure
+from .rescue import LiveRescue, rescue_figures, rescue_in_words
+from .sharded import CheckpointRescue
+from .trigger import EXPLODED_LOGIT, MAX_CENTERED_LOGIT, MAX_LOGIT, Trigger
+
+Figures = dict[str, float]
+
+
+class WatchedRun:
+    def __init__(self, model: nn.Module, optimizer: Any, every: int, history: Iterable[Mapping] = ()) -> None:
+        traps.refuse_dropped_norms(model)
+        self.model = model
+        self._optimizer = optimizer
+        self._every = every
+        self._trigger = Trigger(every, history)
+        self._warned: set[str] = set()
+        self._held = HeldBiases(model)
+        self._rescue: LiveRescue | CheckpointRescue | None = None
+        self._batches = RecentBatches(setting(model, "hidden_size") or 0)
+        self._check_setup()
+
+    def arm(self, preprocessors: Preprocessors | None, trainer_args: Any = None) -> None:
+        """Get ready to rescue the run, or say now why that won't be possible."""
+        try:
+            if not is_sharded(self.model):
+                self._rescue = LiveRescue(self.model, self._optimizer, preprocessors)
+            elif trainer_args:
+                self._rescue = CheckpointRescue(self.model, trainer_args, preprocessors)
+            else:
+                raise InputError("The model is sharded.", "If it diverges, run `qkconvert rescue` on its checkpoint.")
+        except InputError as error:
+            self._warn_once(f"LogitWatch can't rescue this run, and will only watch it. {error}")
+
+    def close(self) -> None:
+        self._held.release()
+
+    @contextmanager
+    def surviving(self, task: str) -> Iterator[None]:
+        """For a block with no collectives in it."""
+        try:
+            yield
+        except Exception as fault:
+            self._warn_of_fault(task, fault)
+
+    # Watching.
+
+    def wants_batch(self, step: int) -> bool:
+        return self._rescue is not None or step % self._every == 0
+
+    def remember(self, call: Call | None) -> None:
+        if call and self._rescue:
+            with self.surviving("keep a batch"):
+                self._batches.add(call)
+
+    def after_step(self, step: int, call: Call | None) -> Figures:
+        """Every process must call this together."""
+        self._held.reset()
+        self.remember(call)
+        if step % self._every:
+            return {}
+
+        peaks, fault = measure(self.model, call)
+        if fault:
+            self._warn_of_fault("measure the attention logits", fault)
+        elif not peaks:
+            self._warn_once(f"LogitWatch saw no attention in {type(unwrapped(self.model)).__name__}, so logs nothing.")
+        if not peaks:
+            return {}
+        if not self._rescue:
+            self._warn_if_exploded(step, peaks)
+
+        figures = {
+            MAX_LOGIT: max(peak.raw for peak in peaks.values()),
+            MAX_CENTERED_LOGIT: max(peak.centered for peak in peaks.values()),
+        }
+        return figures | {f"{MAX_LOGIT}_layer_{layer}": peak.raw for layer, peak in peaks.items()}
+
+    def _warn_if_exploded(self, step: int, peaks: dict[int, Peak]) -> None:
+        layer = max(peaks, key=lambda layer: peaks[layer].centered)
+        if peaks[layer].centered > EXPLODED_LOGIT:
+            self._warn_once(
+                f"Attention logits have exploded: at step {step}, layer {layer} reaches {peaks[layer].raw:,.0f}. "
+                "To carry on with them capped, rescue the run: qkconvert rescue RUN --out NEW_RUN",
+                topic="exploded",
+            )
+
+    def _check_setup(self) -> None:
+        optimizers = self._optimizer if isinstance(self._optimizer, list | tuple) else [self._optimizer]
+        with self.surviving("check the set-up"):
+            for warning in gain_warnings(self.model, optimizers) + traps.unwrapped_layers_warning(self.model):
+                self._warn_once(warning)
+
+    # Rescuing.
+
+    @property
+    def rescues_through_checkpoint(self) -> bool:
+        return isinstance(self._rescue, CheckpointRescue)
+
+    def needs_rescue(self, step: int, figures: Figures) -> bool:
+        return bool(self._rescue and figures) and self._trigger.is_due(step, figures, self.model)
+
+    def rescue(self, step: int, trainer_state: Any = None) -> Figures:
+        """Every process must call this together. Return what to log, which is nothing if the run is unchanged."""
+        assert self._rescue is not None
+        config = unwrapped(self.model).config
+        if is_first_process():
+            say(f"Attention logits have exploded at step {step}. Rescuing the run.")
+        try:
+            if isinstance(self._rescue, CheckpointRescue):
+                report = self._rescue.run(self._batches, trainer_state)
+            else:
+                report = self._rescue.run(self._batches)
+        except Exception as fault:
+            if unwrapped(self.model).config is not config:  # it was installed, so the run is not as it was
+                raise
+            return self._give_up(step, f"{first_line(fault)}.")
+        if report.failures():
+            return self._give_up(step, "The conversion failed its check.")
+
+        self._trigger.note_success()
+        self._held.release()
+        self._held = HeldBiases(self.model)
+        figures = rescue_figures(report)
+        if is_first_process():
+            say(rescue_in_words(step, figures))
+        return figures
+
+    def _give_up(self, step: int, cause: str) -> Figures:
+        self._trigger.note_failure(step)
+        later = f"It will be tried again from step {self._trigger.next_try}."
+        self._warn_once(f"The rescue at step {step} failed, so the run goes on unchanged. {cause} {later}")
+        return {}
+
+    # Warnings.
+
+    def _warn_of_fault(self, task: str, fault: Exception) -> None:
+        """In whichever process met it."""
+        if task not in self._warned:
+            warn(f"LogitWatch failed to {task}, and training goes on. {type(fault).__name__}: {first_line(fault)}.")
+        self._warned.add(task)
+
+    def _warn_once(self, text: str, topic: str | None = None) -> None:
+        topic = topic or text
+        if topic not in self._warned and is_first_process():
+            warn(text)
+        self._warned.add(topic)

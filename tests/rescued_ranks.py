@@ -1,0 +1,148 @@
+"""Rescues and `patch` on two CPU processes. Run by torchrun, with the kind of parallelism and a folder to work in."""
+
+import os
+import sys
+from pathlib import Path
+
+import accelerate
+import pytest
+import tiny
+import torch
+import torch.distributed as dist
+import transformers
+from test_watch import true_peaks
+from test_watch_rescue import WINDOWS, assert_same_weights, calm, rescues, run, script
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import qkconvert
+from qkconvert.verbs import live
+
+TWO = {"ddp_backend": "gloo", "per_device_train_batch_size": 8}
+
+
+def assert_replicas_are_equal(model):
+    replicas = [None, None]
+    dist.all_gather_object(replicas, model.state_dict())
+    torch.testing.assert_close(*replicas, rtol=0, atol=0)
+
+
+def check_trainer(out):
+    whole = run(out, **TWO)
+    assert rescues(whole) == [4]
+    assert_replicas_are_equal(whole.model)
+    dist.barrier()
+    assert_same_weights(run(out / "again", resume=str(out / "checkpoint-4"), **TWO).model, whole.model)
+
+
+def check_patch(family, is_given_wrapper, **options):
+    """The gradients must be the mean of both processes' batches, and a communication hook must go on running."""
+    model, hooked = tiny.model(family), []
+    ddp = DistributedDataParallel(model, **options)
+    ddp.register_comm_hook(None, lambda state, bucket: hooked.append(1) or allreduce_hook(None, bucket))
+    optimizer = torch.optim.AdamW(ddp.parameters(), lr=1e-4)
+    batches = WINDOWS[:8].split(4)
+    own = batches[dist.get_rank()]
+
+    def train():
+        for _ in range(2):
+            optimizer.zero_grad()
+            ddp(own, labels=own).loss.backward()
+            optimizer.step()
+
+    train()
+    given = ddp if is_given_wrapper else model
+    assert qkconvert.patch(given, tiny.tokenizer(), optimizer=optimizer, tokens=256, max_kl=100).passed
+    hooked.clear()
+    train()
+    assert hooked
+    assert_replicas_are_equal(model)
+
+    gain = model.model.layers[0].self_attn.q_norm.weight
+    optimizer.zero_grad()
+    ddp(own, labels=own).loss.backward()
+    (mean,) = torch.autograd.grad(sum(model(ids, labels=ids).loss for ids in batches) / 2, gain)
+    torch.testing.assert_close(gain.grad, mean)
+
+
+def check_that_a_failure_in_one_process_changes_neither():
+    model = tiny.model()
+    ddp = DistributedDataParallel(model)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="division by zero"):
+        if dist.get_rank() == 1:
+            patch.setattr(live, "_prove_norms_run", lambda *_: 1 / 0)
+        qkconvert.patch(model, tiny.tokenizer(), tokens=256, max_kl=100)
+    assert_same_weights(model, tiny.model())
+    ddp(tiny.IDS, labels=tiny.IDS).loss.backward()
+
+
+def sharded_script(kind, out):
+    changes = TWO | {"save_steps": 3, "save_total_limit": 1}
+    if kind == "zero2":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and slow to compile
+        zero = {"stage": 2, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+        config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}
+        return script(out, exploded(), explosions=(), deepspeed=config, **changes)
+
+    trainer = script(out, exploded(), explosions=(), **changes)
+    trainer.is_fsdp_enabled = True  # accelerate itself picks FSDP only on accelerators
+    for state in (accelerate.PartialState(), trainer.accelerator.state):
+        state.distributed_type = accelerate.DistributedType.FSDP
+    trainer.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["LlamaDecoderLayer"],
+        state_dict_type=kind,
+    )
+    return trainer
+
+
+def exploded():
+    model = calm()
+    model.model.layers[1].self_attn.q_proj.weight.data *= 300
+    return model
+
+
+def whole_weights(model):
+    weights = model.state_dict()
+    return {name: each.full_tensor() if isinstance(each, DTensor) else each.clone() for name, each in weights.items()}
+
+
+def check_sharded(kind, out):
+    first = sharded_script(kind, out)
+    first.train()
+    assert (first.state.global_step, rescues(first)) == (2, [2])
+    assert (out / "before-rescue/checkpoint-2/trainer_state.json").exists()
+
+    second = sharded_script(kind, out)
+    second.args.save_total_limit = None
+    second.train(resume_from_checkpoint=True)
+    assert (second.state.global_step, rescues(second)) == (8, [2])
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(out / "checkpoint-8"))
+    model.load_state_dict(whole_weights(second.model))
+    assert max(true_peaks(model, WINDOWS[:4])) < 100
+    source = exploded()
+    assert model(WINDOWS[:4], labels=WINDOWS[:4]).loss < source(WINDOWS[:4], labels=WINDOWS[:4]).loss + 0.1
+
+    dist.barrier()
+    third = sharded_script(kind, out / "again")
+    third.train(resume_from_checkpoint=str(out / "checkpoint-6"))
+    torch.testing.assert_close(whole_weights(third.model), model.state_dict())
+
+
+if __name__ == "__main__":
+    kind, out = sys.argv[1], Path(sys.argv[2])
+    if kind == "ddp":
+        check_trainer(out)
+        check_patch("llama", is_given_wrapper=False, static_graph=True)
+        check_patch("phi3", is_given_wrapper=True, gradient_as_bucket_view=True)  # its fused projection is split
+        check_patch("qwen2_moe", is_given_wrapper=False)  # its q_proj grows
+        check_that_a_failure_in_one_process_changes_neither()
+    else:
+        check_sharded(kind, out)
+    dist.barrier()
+    os._exit(0)  # every check has passed, and Gloo's threads can abort the interpreter's shutdown
