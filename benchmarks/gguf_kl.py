@@ -5,8 +5,8 @@
 
 SOURCE and CONVERTED are folders. `llama-perplexity` and `llama-quantize` must be on PATH, as from conda-forge's
 llama.cpp. That package lacks the converter, which is in llama.cpp's sources and needs `pip install sentencepiece`.
-Every KL is against the source in F16, over the second half of each window. `--relabel` passes the converted file
-through scripts/relabel_gguf.py.
+Every KL is against the source in F16, over the second half of each window. `--relabel` exports the converted model
+with scripts/relabel_gguf.py.
 """
 
 import argparse
@@ -46,12 +46,12 @@ def main():
         perplexity += ["--ctx-size", options.length, "--chunks", options.windows]
         for role in ("source", "converted"):
             full, rounded = f"{scratch}/{role}.gguf", f"{scratch}/rounded.gguf"
-            run(sys.executable, options.converter, getattr(options, role), "--outtype", "f16", "--outfile", full)
+            if role == "converted" and options.relabel:
+                run(sys.executable, RELABEL, options.converted, options.converter, full)
+            else:
+                run(sys.executable, options.converter, getattr(options, role), "--outtype", "f16", "--outfile", full)
             if role == "source":
                 run(*perplexity, "--model", full)
-            elif options.relabel:
-                run(sys.executable, RELABEL, options.converted, full, f"{scratch}/relabelled.gguf")
-                full = f"{scratch}/relabelled.gguf"
             for kind in (kind for kind in options.types if (role, kind) != ("source", "F16")):
                 run("llama-quantize", full, rounded, kind)
                 output = run(*perplexity, "--model", rounded, "--kl-divergence")

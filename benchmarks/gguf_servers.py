@@ -106,13 +106,12 @@ def compare(folder, passages, converter, relabels, scratch):
     try:
         run(sys.executable, converter, folder, "--outtype", "f16", "--outfile", file)
     except Failed as failure:
-        return print(f"{folder.name}: the converter fails: {failure}")
+        print(f"{folder.name}: the converter fails: {failure}")
     if relabels:
-        run(sys.executable, RELABEL, folder, file, scratch / "relabelled.gguf")
+        run(sys.executable, RELABEL, folder, converter, scratch / "relabeled.gguf")
     for file in sorted(scratch.glob("*.gguf")):
         for name, ask in (("llama.cpp", ask_llama_cpp), ("Ollama", ask_ollama)):
             print(f"{folder.name}, {file.name} in {name}: {judge(ask(file, passages, scratch), expected)}", flush=True)
-    return None
 
 
 def main():

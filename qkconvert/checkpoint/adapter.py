@@ -52,7 +52,7 @@ class Adapter:
     def config_over(self, raw: RawConfig) -> RawConfig:
         """The base's config, with the class, the labels and the vocabulary that the adapter was trained with."""
         base, raw = resolve(raw, self.base.name), copy.deepcopy(raw)
-        whole = {name: entry.shape for name, parts in self.parts(base).items() if (entry := parts.whole)}
+        whole = {name: parts.whole.shape for name, parts in self.parts(base).items() if parts.whole}
         if self.class_ending:
             raw["architectures"] = [base.class_ending_in(self.class_ending)]
         if (labels := whole.get(SCORE_HEAD)) and labels[0] != base.config.num_labels:

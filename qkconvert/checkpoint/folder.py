@@ -69,7 +69,7 @@ class Checkpoint:
 
     @property
     def given(self) -> Location:
-        """What the user named."""
+        """The location that the user named."""
         return self.adapter.location if self.adapter else self.location
 
     @property
@@ -82,7 +82,7 @@ class Checkpoint:
 
     @property
     def locations(self) -> list[Location]:
-        """All that it is read from."""
+        """Every location that it is read from."""
         return [self.given, self.location, self.tokenizer_location, self.config_location]
 
     @property
@@ -104,7 +104,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of most weights. The config's own word is often wrong."""
+        """The dtype of most weights. The config's own is often wrong."""
         nbytes: Counter[torch.dtype] = Counter()
         for entry in self.weights.entries.values():
             nbytes[entry.dtype] += entry.nbytes
@@ -141,15 +141,15 @@ class Checkpoint:
         return read_record(self.given.fetch(RECORD_FILE)) if RECORD_FILE in self.given.sizes else None
 
     def describe(self) -> Source:
-        fallbacks = {"tokenizer": self.tokenizer_location, "config": self.config_location}
-        own = {
-            "tokenizer": _tokenizer_location(self.given, self.location),
-            "config": _config_location(self.given, self.location),
-        }
-        borrowed = {part: fallback.name for part, fallback in fallbacks.items() if fallback.name != own[part].name}
-        base = {"base": self.location.name, "base_revision": self.location.revision} if self.adapter else {}
-        source = describe(self.name, self.given.revision, self.architecture, self.tensors)
-        return source.model_copy(update=borrowed | base)
+        """The source for the record, naming any other model that a part of it came from."""
+        others: dict[str, str | None] = {}
+        if self.tokenizer_location.name != _tokenizer_location(self.given, self.location).name:
+            others["tokenizer"] = self.tokenizer_location.name
+        if self.config_location.name != _config_location(self.given, self.location).name:
+            others["config"] = self.config_location.name
+        if self.adapter:
+            others |= {"base": self.location.name, "base_revision": self.location.revision}
+        return describe(self.name, self.given.revision, self.architecture, self.tensors).model_copy(update=others)
 
     def with_weights_in(self, folder: Path) -> "Checkpoint":
         return replace(self, location=locate(folder), settled=None)
@@ -182,7 +182,7 @@ class Checkpoint:
         return [(part.location, file) for part in parts for file in part.files]
 
     def check_unchanged(self) -> None:
-        """Call after the last read."""
+        """Raises if a file has changed since it was first read. Call it after the last read."""
         for location in self.locations:
             location.check_unchanged()
 
@@ -271,7 +271,7 @@ def open_checkpoint(
     config: Name | None = None,
     trust_remote_code: bool = False,
 ) -> Checkpoint:
-    """`tokenizer` and `config` name other models to take those from. No weights are downloaded yet."""
+    """The checkpoint, with no weights downloaded yet. `tokenizer` and `config` name models to take those from."""
     given = locate(model, revision)
     adapter = open_adapter(given, must_be_whole=role == "converted")
     refuse_adapter_in_subfolder(given)
@@ -334,9 +334,9 @@ def _tokenizer_location(given: Location, base: Location) -> Location:
 
 
 def check_vocabulary(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
-    """Added tokens past the embedding are common and harmless, until a text uses one."""
-    added, start = tokenizer.added_tokens_decoder, tokenizer("").input_ids
-    needed = max((i for i in tokenizer.get_vocab().values() if i not in added or i in start), default=-1) + 1
+    """Raises if the embedding is too small. Added tokens past it are common and harmless, until a text uses one."""
+    optional = tokenizer.added_tokens_decoder.keys() - set(tokenizer("").input_ids)
+    needed = max(set(tokenizer.get_vocab().values()) - optional, default=-1) + 1
     if not 0 < needed <= config.vocab_size:
         cause = f"The tokenizer has {needed:,} ids, but the model's embedding has {config.vocab_size:,} rows."
         raise InputError(cause, "Use the tokenizer that the model was trained with.")

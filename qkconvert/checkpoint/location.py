@@ -51,7 +51,7 @@ class Location:
         return (self.folder / file).is_file()
 
     def fetch(self, file: str) -> Path:
-        """Every read comes through here, so none sees a file that has changed since the first."""
+        """The file's path, once it is downloaded. Raises if it has changed since it was first fetched."""
         if self.repo and not self.is_fetched(file):
             ask_hub(self.repo, partial(hub.hf_hub_download, self.repo, file, revision=self.revision))
         stamp = _stamp(self.folder / file)
@@ -85,7 +85,7 @@ def _stamp(path: Path) -> Stamp:
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:
-    """Look on disk first, because `models/llama` is also a valid repository id."""
+    """The model's location. The disk comes first, because `models/llama` is also a valid repository id."""
     name = os.fspath(model)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     if name and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
@@ -143,7 +143,7 @@ def _descendants(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _entries(folder: Path) -> Iterator[Path]:
-    """One at a time, and none if the folder can't be read."""
+    """The folder's entries, one at a time, or none if it can't be read."""
     with suppress(OSError), os.scandir(folder) as entries:
         yield from (folder / entry.name for entry in entries)
 
@@ -181,7 +181,10 @@ def _list_repository(repo: str, commit: str) -> dict[str, int] | None:
 
 
 def _list_unvouched(repo: str, snapshot: Path) -> dict[str, int]:
-    """`from_pretrained` leaves out the README and the licence. Whole downloads by older clients have no list either."""
+    """The files of a cached copy for which the hub's list wasn't kept.
+
+    One with no README was left by `from_pretrained`, and lacks the licence too. Others come from older clients.
+    """
     doubt = f"The hub is set to offline, and the cached copy of {repo} may lack files, such as its licence or template."
     if not (snapshot / "README.md").is_file():
         raise MachineError(doubt, f"Unset HF_HUB_OFFLINE or, to use only what is cached, pass the folder {snapshot}")

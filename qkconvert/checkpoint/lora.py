@@ -23,14 +23,29 @@ _NO_PART_IN_MERGING = {
 }
 _STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA's, also change the base
 _KEY = re.compile(
-    r"(?P<module>.+?)\.(?P<role>lora_(embedding_)?[AB]|lora_magnitude_vector|base_layer|original_module|modules_to_save)"
-    r"(\.default)?(\.(?P<rest>.+))?"
+    r"""
+    (?P<module>.+?)
+    \.(?P<role>lora_(embedding_)?[AB] | lora_magnitude_vector | base_layer | original_module | modules_to_save)
+    (\.default)?  # the adapter's name, which some trainers leave in
+    (\.(?P<rest>.+))?
+    """,  # "model.layers.0.self_attn.q_proj.lora_A.weight"
+    re.VERBOSE,
 )
+_FIELD_BY_ROLE = {
+    "lora_A": "down",
+    "lora_embedding_A": "down",
+    "lora_B": "up",
+    "lora_embedding_B": "up",
+    "lora_magnitude_vector": "magnitude",
+    "base_layer": "frozen",
+    "original_module": "frozen",
+    "modules_to_save": "copy",
+}
 _Pattern = Annotated[re.Pattern[str], BeforeValidator(lambda key: rf"(.*\.)?({key})$")]  # the end of a module's path
 
 
 class Settings(BaseModel):
-    """With peft's defaults."""
+    """The keys of adapter_config.json that merging reads, with peft's defaults."""
 
     peft_type: Literal["LORA"]
     task_type: Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"] | None = None
@@ -82,9 +97,8 @@ def read_settings(location: Location) -> Settings:
 
 def _unsupported(location: Location, key: str, value: Any) -> InputError:
     cause = f"The adapter {location.name} sets {key} to {value!s:.80}, which qkconvert doesn't merge."
-    if key == "alora_invocation_tokens" or (
-        key == "peft_type" and re.search("TUNING|PROMPT|CPT|CARTRIDGE", str(value))
-    ):
+    is_prompt = key == "peft_type" and re.search("TUNING|PROMPT|CPT|CARTRIDGE", str(value))
+    if is_prompt or key == "alora_invocation_tokens":
         return InputError(cause, "No weights can stand for such an adapter. Convert its base, and train it again.")
     if key == "task_type":
         return InputError(cause, "Pass an adapter of a language model, a classifier or an embedder.")
@@ -124,9 +138,8 @@ def parts_by_tensor(weights: Weights, settings: Settings, architecture: Architec
 
 
 def _split(key: str, settings: Settings) -> tuple[str, str, str]:
-    """Its module, its field of `Parts`, and the tensor of that module that it bears on."""
+    """A key's module, its field of `Parts`, and the tensor of that module that it bears on."""
     if not (match := _KEY.fullmatch(key)):
         module, _, last = key.rpartition(".")
         return module, "copy" if settings.saves_whole(key) else "frozen", last
-    roles = {"A": "down", "B": "up", "vector": "magnitude", "layer": "frozen", "module": "frozen", "save": "copy"}
-    return match["module"], roles[match["role"].rpartition("_")[2]], match["rest"] or "weight"
+    return match["module"], _FIELD_BY_ROLE[match["role"]], match["rest"] or "weight"

@@ -87,7 +87,7 @@ class Merged(Tensors):
         return not all(torch.equal(saved, base.to(saved.dtype)) for saved, base in pairs)
 
     def _pieces(self, name: str) -> Iterator[Tensor]:
-        """DoRA gives the weights of each output a length of its own: a row's, or an embedding's column's."""
+        """The merged matrix, a few rows at a time. DoRA sets the length of each row, or of an embedding's columns."""
         sums, magnitude = self._sums(name), self._parts[name].magnitude
         if magnitude and name == self._embedding:
             lengths = torch.stack([piece.square().sum(0) for piece in self._sums(name)]).sum(0).sqrt()
@@ -127,11 +127,14 @@ class Merged(Tensors):
 def _check_adapter(
     adapter: Adapter, architecture: Architecture, found: dict[str, Parts], entries: dict[str, Entry]
 ) -> None:
-    """Every tensor of the adapter has a place and fits it, and none that its settings promise is absent."""
+    """Raises unless every tensor of the adapter fits its place, and all that its settings promise are there."""
     title, stored = f"The adapter {adapter.location.name}", list(adapter.weights.entries.values())
     if not stored:
         raise InputError(f"{title} holds no tensors.", "Save it again; under ZeRO-3 or FSDP, gather its weights first.")
-    matrices = [e for parts in found.values() if parts.down for e in (parts.down, parts.up) if e]
+    matrices: list[Entry] = []
+    for parts in found.values():
+        if parts.down:
+            matrices += filter(None, (parts.down, parts.up))
     check_gathered(adapter.location.name, matrices, stored)
     expected = expected_shapes(architecture, entries)
     for name, parts in found.items():

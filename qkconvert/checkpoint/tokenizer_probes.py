@@ -31,12 +31,12 @@ def first_difference(
     one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase, ids_only: bool = False
 ) -> str | None:
     texts = probe_texts(one)
-    wanted, found = _behaviour(one, texts), _behaviour(other, texts)
+    wanted, found = _behavior(one, texts), _behavior(other, texts)
     aspects = ("its vocabulary", "its ids") if ids_only else wanted
     return next((aspect for aspect in aspects if wanted[aspect] != found[aspect]), None)
 
 
-def _behaviour(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> dict[str, Any]:
+def _behavior(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> dict[str, Any]:
     encoded = [tokenizer(text, verbose=False).input_ids for text in texts]
     return {
         "its vocabulary": tokenizer.get_vocab(),

@@ -115,7 +115,8 @@ def _of_text(config: RawConfig, features: ExportFeatures) -> Iterator[_Problem]:
     elif features.is_sentencepiece and not features.has_sentencepiece_file:
         yield _Problem("can't export a SentencePiece vocabulary without its tokenizer.model", _GGUF)
     elif not features.splits_like_qwen:
-        yield _Problem("silently uses Qwen's rules for splitting text, which are wrong for this model", ("Ollama",))
+        if _rope_type(config) not in _LOST_IN_GGUF:  # or else it never loads the model
+            yield _Problem("silently uses Qwen's rules for splitting text, which are wrong for this model", ("Ollama",))
         if features.is_sentencepiece and not features.marks_first_word:
             flag = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
             yield _Problem(f"silently puts a space before the text, unless it is given {flag}", ("llama.cpp",))
@@ -151,6 +152,7 @@ def keeps_its_chat_format(source_type: str) -> bool:
 
 
 def verdict(runtime: str, problems: list[str]) -> str:
+    """One runtime's cell in the plan and the card."""
     if runtime in _NEVER_RUN:
         return f"{'; '.join(problems) or 'should run it'} (from its source code; not run)"
     return "; ".join(problems) or "has run models of this kind correctly"

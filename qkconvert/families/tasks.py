@@ -17,7 +17,7 @@ class Task:
     pipeline: str  # the hub's tag
 
     def classes(self) -> Any:
-        """By config class."""
+        """The model classes for this task, by config class."""
         return getattr(transformers, self.auto_class)._model_mapping
 
 

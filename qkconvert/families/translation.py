@@ -124,7 +124,7 @@ def _rope_for_transformers_4(fields: RawConfig) -> RawConfig:
 
 
 def _window_stated_once(fields: RawConfig) -> RawConfig:
-    """Qwen3's `layer_types` overrides its other keys, so it is written only where they can't say the same."""
+    """The config with `layer_types` only where Qwen3's other keys can't say the same, since it overrides them."""
     if "use_sliding_window" not in fields or "layer_types" not in fields:
         return fields
     layers = fields["layer_types"]

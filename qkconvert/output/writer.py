@@ -29,7 +29,7 @@ _AUXILIARY_FILES = re.compile(
 
 
 def fetch_auxiliary_files(origin: Checkpoint) -> None:
-    """Before the work, so that a failed download costs nothing."""
+    """Download what is copied beside the weights. Call it before the work, so that a failure costs nothing."""
     cards = [(location, "README.md") for location in (origin.location, origin.given) if "README.md" in location.sizes]
     for location, file in (*cards, *_auxiliary_files(origin).values()):
         location.fetch(file)
@@ -40,12 +40,17 @@ def fetch_auxiliary_files(origin: Checkpoint) -> None:
 def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors) -> None:
     stored = {name: name for name in origin.tensors.entries}  # an adapter may bring a head
     stored |= {name: entry.key for name, entry in origin.weights.entries.items()}
-    names = sorted(tensors.entries, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(5), name))
+    names = sorted(tensors.entries, key=_with_padded_numbers)
     write_shards(folder, tensors, {name: origin.architecture.saved_name(name, stored) for name in names})
 
 
+def _with_padded_numbers(name: str) -> str:
+    """The name in a form that sorts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(5), name)
+
+
 def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: Report) -> None:
-    """The config comes last: without it, the folder can't be loaded."""
+    """Write all but the weights and the tokenizer. The config comes last, since nothing loads without it."""
     for name, (location, file) in _auxiliary_files(origin).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(location.fetch(file), folder / name)
@@ -71,7 +76,7 @@ def _saved_config(fields: RawConfig, origin: Checkpoint) -> RawConfig:
 
 
 def _auxiliary_files(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
-    """By their names in the output. An adapter's files replace its base's, but the licences of both apply."""
+    """The files to copy, by their names in the output. An adapter's replace its base's, but both licences apply."""
     copies = {file: (origin.location, file) for file in _auxiliary_files_in(origin.location)}
     for file in _auxiliary_files_in(origin.given) if origin.adapter else ():
         is_second_licence = file in copies and re.fullmatch(_LICENCES, file, re.IGNORECASE)
