@@ -69,3 +69,25 @@ def test_only_families_tests_a_model_type():
         if "model_type" in ast.unparse(value)
     ]
     assert found == []
+
+
+def searched_texts(path):
+    """The literal texts that a file looks for inside another, or at its start or end."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn):
+            candidates = [node.left]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("startswith", "endswith"):
+            candidates = node.args
+        else:
+            continue
+        yield from (value for value in candidates if isinstance(value, ast.Constant | ast.Tuple))
+
+
+def test_only_families_parses_the_name_of_a_projection_or_a_norm():
+    found = [
+        f"{path.name}:{text.lineno}"
+        for path in OUTSIDE_FAMILIES
+        for text in searched_texts(path)
+        if re.search(r"_proj\b|_norm\b|self_attn\.", ast.unparse(text))
+    ]
+    assert found == []

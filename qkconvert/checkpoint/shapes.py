@@ -6,6 +6,7 @@ from collections.abc import Collection, Container, Mapping
 
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
+from ..families.names import is_output_bias, is_projection_weight
 from ..families.refusals import UNQUANTIZED
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE
@@ -47,7 +48,7 @@ def check_saved_whole(name: str, stored: Mapping[str, Entry]) -> None:
             raise InputError(f"{name} has torchtitan's or Meta's own tensor names ({entry.key}).", _FROM_TORCHTITAN)
         if "flat_param" in entry.key:
             raise InputError(f"{name} holds FSDP's flattened shards ({entry.key}).", _GATHER_FSDP)
-    check_gathered(name, [entry for key, entry in stored.items() if key.endswith("_proj.weight")], stored.values())
+    check_gathered(name, [entry for key, entry in stored.items() if is_projection_weight(key)], stored.values())
 
 
 def check_gathered(name: str, matrices: Collection[Entry], everything: Collection[Entry]) -> None:
@@ -92,7 +93,7 @@ def _check_head(name: str, architecture: Architecture, stored: Mapping[str, Entr
 def _check_absent(name: str, architecture: Architecture, key: str, stored: Mapping[str, Entry]) -> None:
     if key == architecture.head and architecture.config.tie_word_embeddings:
         return
-    if architecture.is_target and key.endswith("o_proj.bias"):
+    if architecture.is_target and is_output_bias(key):
         return
     if key == architecture.head:
         tied = 'Set "tie_word_embeddings": true in config.json if they were tied in training'

@@ -15,6 +15,7 @@ from ..checkpoint.folder import Checkpoint
 from ..checkpoint.tensors import Translated
 from ..errors import InputError
 from ..families.architecture import fused_name
+from ..families.names import is_gain, is_qk_projection
 from ..families.translation import bias_key, converted_fields, translate
 from ..options import TextOptions
 from ..results.base import Result
@@ -105,7 +106,7 @@ def _layer_tensors(architecture: Any) -> set[str]:
 
 
 def _may_change(name: str) -> bool:
-    return "self_attn.q_" in name or "self_attn.k_" in name
+    return is_qk_projection(name) or is_gain(name)
 
 
 def changed_tensors(source: Checkpoint, converted: Checkpoint) -> Iterator[str]:

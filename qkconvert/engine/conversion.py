@@ -14,6 +14,7 @@ from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import fused_name
 from ..families.family import RawConfig, TensorTransform
+from ..families.names import is_gain
 from ..fit import FIT_VERSION
 from ..fit.layer import HEADROOM_SHARES, Fitted
 from ..options import EXPLODED_CEILING, FitOptions
@@ -217,7 +218,7 @@ class Conversion:
         target, tensors = self._target.architecture, {}
         for part, tensor in fitted.tensors.items():
             name = target.attention_path(layer.index) + part
-            tensor = tensor - target.family.gain_offset if "_norm." in part else tensor
+            tensor = tensor - target.family.gain_offset if is_gain(part) else tensor
             tensors[name] = self._translated.how(name).with_gates(tensor)
         return tensors
 

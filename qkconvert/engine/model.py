@@ -19,6 +19,7 @@ from ..checkpoint.tensors import Tensors
 from ..devices import return_freed_memory
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
+from ..families.names import is_output_bias
 from ..results.record import LayerCooling
 from ..text.windows import Window
 from . import attention
@@ -111,7 +112,7 @@ class Model:
         """A tensor as transformers would load it in fp32."""
         if name in self.tensors:
             return self.tensors.read(name).to(self.device).float()
-        if name.endswith("o_proj.bias"):  # Qwen3 has one where Qwen2 has none
+        if is_output_bias(name):  # Qwen3 has one where Qwen2 has none
             return torch.zeros(shape, device=self.device)
         fused = torch.empty(shape, device=self.device)
         for expert, parts in zip(fused, expert_parts(name, len(fused)), strict=True):

@@ -20,6 +20,15 @@ def is_qk_projection(name: str) -> bool:
     return _lies_in(name, QK_PROJECTIONS)
 
 
+def is_projection_weight(name: str) -> bool:
+    """Whether it is the matrix of any projection in a layer, such as `up_proj`'s."""
+    return name.endswith("_proj.weight")
+
+
+def is_query_projection(name: str) -> bool:
+    return _lies_in(name, ("q_proj",))
+
+
 def is_key_projection(name: str) -> bool:
     return _lies_in(name, ("k_proj",))
 

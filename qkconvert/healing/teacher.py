@@ -12,6 +12,7 @@ from ..devices import fast_matmuls
 from ..engine.comparison import recorded_cooling
 from ..engine.model import Layer, Model
 from ..engine.walk import Walk
+from ..families.names import is_query_projection
 from ..results.record import LayerCooling
 from ..text.windows import Window
 from .student import training_dtype
@@ -53,7 +54,7 @@ class Teacher:
         """One of the source's tensors in fp32, such as "q_proj.weight", with any cooling applied."""
         architecture = self._student.architecture
         tensor = self._translated.read(architecture.attention_path(layer) + part).to(torch.float32, copy=True)
-        if part.startswith("q_proj"):
+        if is_query_projection(part):
             for head, factor in self._cooling_of(layer).heads.items():
                 tensor.unflatten(0, (architecture.head_counts[0], -1))[head] *= factor
         return tensor
