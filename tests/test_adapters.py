@@ -1,5 +1,6 @@
 """A LoRA adapter as the model. The answers are those of peft's own unmerged model."""
 
+import copy
 import shutil
 
 import peft
@@ -30,7 +31,7 @@ def train(folder, base, auto=AutoModelForCausalLM, rows=None, loading=None, savi
     if rows:
         model.resize_token_embeddings(rows, mean_resizing=False)
     settings = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | settings
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
+    model = peft.get_peft_model(model, peft.LoraConfig(**copy.deepcopy(settings))).eval()  # peft edits its lists
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter += 0.05 * torch.randn_like(parameter)
@@ -197,7 +198,7 @@ def test_a_runs_earlier_checkpoints_are_no_part_of_its_result(trained, source, a
 
 
 def test_an_untrained_adapter_is_refused_although_it_saves_whole_modules(source, adapter, out, refused):
-    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=ENDS, use_dora=True)
+    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=list(ENDS), use_dora=True)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source), lora).save_pretrained(adapter)
     assert "changes nothing in its base" in refused(adapter, "--out", out)
     tiny.edit_tensors(adapter, lambda stored: [t.mul_(2) for name, t in stored.items() if "lm_head" in name])
