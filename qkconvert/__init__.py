@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from .results.inspection import Inspection
     from .results.plan import Plan
     from .results.record import Report
+    from .results.rescue import Rescue
     from .results.verification import Verification
     from .verbs.convert import convert
     from .verbs.heal import heal
     from .verbs.inspect import inspect
     from .verbs.patch import patch
+    from .verbs.rescue import rescue
     from .verbs.verify import verify
     from .watch.callback import LogitWatch
 
@@ -27,11 +29,13 @@ __all__ = [
     "LogitWatch",
     "Plan",
     "Report",
+    "Rescue",
     "Verification",
     "convert",
     "heal",
     "inspect",
     "patch",
+    "rescue",
     "verify",
 ]
 
@@ -40,8 +44,9 @@ _HOMES = {
     "LogitWatch": "watch.callback",
     "Plan": "results.plan",
     "Report": "results.record",
+    "Rescue": "results.rescue",
     "Verification": "results.verification",
-    **{verb: f"verbs.{verb}" for verb in ("convert", "heal", "inspect", "patch", "verify")},
+    **{verb: f"verbs.{verb}" for verb in ("convert", "heal", "inspect", "patch", "rescue", "verify")},
 }
 
 

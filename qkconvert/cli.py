@@ -17,7 +17,7 @@ from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, EXPLODED_CEILING, DataDty
 from .progress import say
 
 BAD_INPUT, CHECK_FAILED, INTERRUPTED = 2, 3, 130
-_COMMANDS = ("convert", "heal", "verify", "inspect")
+_COMMANDS = ("convert", "heal", "verify", "inspect", "rescue")
 
 app = typer.Typer(
     add_completion=False,
@@ -117,6 +117,31 @@ def convert(
 
 
 @app.command()
+def rescue(
+    run: Annotated[str, Argument(metavar="RUN", help="A run's output folder, or one of its checkpoints.")],
+    out: Annotated[str, Option("--out", "-o", metavar="NEW_RUN", help="The folder in which the run will go on.")],
+    step: Annotated[int | None, Option(metavar="N", help="The checkpoint to take.  [default: the latest]")] = None,
+    max_logit: Annotated[str | None, Option(metavar="X", help="The cap on the logits.  [default: chosen]")] = None,
+    bias: Annotated[bool | None, Option("--bias/--no-bias", help=_BIAS, show_default=False)] = None,
+    data: Data = None,
+    data_dtype: IdDtype = None,
+    tokens: Tokens = None,
+    seq_len: SeqLen = None,
+    max_kl: MaxKl = None,
+    device: Device = None,
+    tokenizer: Tokenizer = None,
+    config: Config = None,
+    trust_remote_code: Trust = False,
+    allow_state_loss: AllowStateLoss = False,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Give a diverging run QK-norm, so that it resumes from the same step. The last line says go or don't."""
+    _run("rescue", **locals())
+
+
+@app.command()
 def heal(
     model: Converted,
     out: Out,
@@ -190,7 +215,10 @@ def _run(verb: str, /, json: bool, **arguments: Any) -> None:
         say(f"Error: {error}", style="red")
         raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
-        say("Interrupted." + (" The same command carries on from here." if verb in ("convert", "heal") else ""))
+        say(
+            "Interrupted."
+            + (" The same command carries on from here." if verb in ("convert", "rescue", "heal") else "")
+        )
         raise typer.Exit(INTERRUPTED) from None
     if result is None:  # not the main process
         return

@@ -13,6 +13,7 @@ from ..progress import printable, say
 from ..results.inspection import Inspection
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Checked, Report
+from ..results.rescue import Rescue
 from ..results.verification import Verification
 from .resumption import resume_instructions, resume_rows
 from .tables import Rows, fidelity_rows, inspection_rows, plan_rows, verdict_line, verification_rows
@@ -20,6 +21,9 @@ from .tables import Rows, fidelity_rows, inspection_rows, plan_rows, verdict_lin
 
 def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: Path | None = None) -> None:
     """The last line says whether the check passed."""
+    if isinstance(result, Rescue):
+        _show_rescue(result, as_json)
+        return
     if as_json:  # a report is printed as it was saved, with its list of files
         saved = read_json(out / RECORD_FILE) if out and isinstance(result, Report) else None
         if saved and isinstance(result, Report) and result.resume:  # its lines need the real path
@@ -33,6 +37,15 @@ def show(result: Plan | Report | Verification | Inspection, as_json: bool, out: 
         say(f"Failed: {failure}", style="red")
     if result.passed is not False and not as_json:
         print(f"\n{verdict_line(result)}")
+
+
+def _show_rescue(result: Rescue, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.model_dump(mode="json"), indent=2), flush=True)
+        say(result.verdict)
+    else:
+        _print_table(result)
+        print(f"\n{printable(result.verdict)}")
 
 
 def _print_table(result: Plan | Report | Verification | Inspection) -> None:

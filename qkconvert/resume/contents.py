@@ -6,6 +6,7 @@ from typing import Any
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.location import Location
 from ..checkpoint.saves import OTHER_MODEL, Save, is_distributed, save_files
+from ..checkpoint.zero.files import LATEST, RECOVERY_SCRIPTS
 from ..errors import InputError
 from ..files import read_json
 from ..results.resumption import Lost, Part, SavedBy
@@ -69,6 +70,11 @@ class Contents:
                 if (step := _as_step(entries.get(key))) is not None:
                     return step
         return None
+
+    def files(self) -> set[str]:
+        """All that is there for resuming, and not for from_pretrained."""
+        files = {*self.opaque, *self.deepspeed_files, *(file for save in self.saves for file in save.files)}
+        return files | (self.location.sizes.keys() & {TRAINER_STATE, "pytorch_model.bin", LATEST, *RECOVERY_SCRIPTS})
 
     def parts(self) -> set[Part]:
         """All that is whole, but for the optimizers and the weights."""

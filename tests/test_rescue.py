@@ -1,0 +1,191 @@
+"""`qkconvert rescue`: from a run's folder to a new run's, in one command."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import loops
+import numpy as np
+import pytest
+import resuming
+import tiny
+import torch
+from safetensors.torch import load_file
+
+import qkconvert
+from qkconvert.resume.new_run import NewRun
+from qkconvert.text.builtin import documents
+
+TRAINED = Path(__file__).parent / "trained"
+SCRIPT = {"save_steps": 1, "save_total_limit": 2, "learning_rate": 1e-4}
+
+
+@torch.no_grad()
+def exploded():
+    model = tiny.load(TRAINED)
+    model.model.layers[1].self_attn.q_proj.weight[:32] *= 300
+    return model
+
+
+@pytest.fixture(scope="module")
+def saved_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    resuming.trainer(exploded(), folder, max_steps=3, save_steps=1, learning_rate=1e-4).train()
+    return folder
+
+
+@pytest.fixture
+def run(saved_run, tmp_path):
+    return shutil.copytree(saved_run, tmp_path / "run")
+
+
+def planned(run, out, **options):
+    """The name of the checkpoint that is taken."""
+    plan = qkconvert.rescue(run, out, tokens=tiny.TOKENS, dry_run=True, **options)
+    assert not out.exists()
+    return Path(plan.source).name
+
+
+def test_one_command_then_the_printed_lines_on_every_start(cli, run, out):
+    before = tiny.contents(run)
+    code, stdout, stderr = cli("rescue", run, "--out", out)
+    assert code == 0, stdout + stderr
+    assert f"Taking {run / 'checkpoint-3'}" in stderr
+    record, last = json.loads((out / "checkpoint-3/qkconvert.json").read_text()), stdout.splitlines()[-1]
+    assert last.startswith(f"Go: loss {record['fidelity']['loss_before']:.3f} → {record['fidelity']['loss_after']:.3f}")
+    assert f"peak logit {record['cooling']['peak_before']:,.0f} → at most" in last
+    assert last.endswith("carried step, optimizer state, schedule, random state, place in the data.")
+    assert not {"optimizer.pt", "trainer_state.json"} & set(tiny.contents(out / "model"))
+
+    lines = [line.strip() for line in stdout.splitlines() if line.startswith("    ")]
+    assert lines[-1] == "trainer.train(resume_from_checkpoint=True)"
+    assert resuming.run_printed(lines, run, max_steps=6, **SCRIPT) == [4, 5, 6]
+    assert not (out / "checkpoint-3").exists()  # save_total_limit has deleted it
+    assert resuming.run_printed(lines, run, max_steps=7, **SCRIPT) == [7]
+    assert tiny.contents(run) == before
+    assert "already holds checkpoint-7" in cli("rescue", run, "--out", out, "--overwrite")[2]
+
+
+def test_the_loss_is_judged_on_the_runs_token_ids(run, out, tmp_path):
+    ids = tiny.tokenizer()(" ".join(map(str, documents("prose", held_out=True)))).input_ids[1:97]
+    np.save(tmp_path / "ids.npy", np.array([np.roll(ids, shift % 4) for shift in range(200)]))
+    result = qkconvert.rescue(run, out, data=tmp_path / "ids.npy", tokens=tiny.TOKENS)
+    rows = torch.from_numpy(np.load(tmp_path / "ids.npy"))
+    for folder, said in ((result.checkpoint, result.fidelity.loss_before), (result.model, result.fidelity.loss_after)):
+        with torch.no_grad():
+            assert said == pytest.approx(tiny.load(folder)(rows, labels=rows).loss.item(), abs=0.02)
+    assert "on your data" in result.verdict
+
+
+def test_a_run_whose_logits_are_not_the_trouble_gets_a_dont(cli, tmp_path, out):
+    resuming.trainer(tiny.load(TRAINED), tmp_path / "run", learning_rate=1e-4).train()
+    code, stdout, stderr = cli("rescue", tmp_path / "run", "--out", out, "--tokens", tiny.TOKENS, "--json")
+    assert (code, json.loads(stdout)["passed"], json.loads(stdout)["cooling"]) == (3, False, None)
+    assert stderr.splitlines()[-1].startswith("Don't: The attention logits have not exploded, so QK-norm won't cure")
+
+
+def test_a_cap_that_costs_too_much_gets_a_dont(cli, run, out):
+    code, stdout, _ = cli("rescue", run, "--out", out, "--tokens", tiny.TOKENS, "--max-logit", 2)
+    assert code == 3
+    assert stdout.splitlines()[-1].startswith("Don't: Cooling to 2 costs")
+
+
+def poison_weights(folder):
+    tiny.edit_tensors(folder, lambda stored: stored["model.layers.2.mlp.up_proj.weight"][-1].fill_(torch.nan))
+
+
+def poison_moments(folder):
+    saved = torch.load(folder / "optimizer.pt")
+    saved["state"][5]["exp_avg_sq"][-1, -1] = torch.inf
+    torch.save(saved, folder / "optimizer.pt")
+
+
+def keep_only_the_model(folder):
+    for file in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json"):
+        (folder / file).unlink()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "flaw"),
+    [
+        (lambda folder: (folder / "trainer_state.json").unlink(), "trainer_state.json is missing"),
+        (lambda folder: (folder / "rng_state.pth").unlink(), "no random state"),
+        (lambda folder: os.truncate(folder / "optimizer.pt", 9000), "optimizer.pt is truncated"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 9000), "model.safetensors is truncated"),
+        (lambda folder: [path.unlink() for path in folder.iterdir()], "has no weights"),
+        (keep_only_the_model, "no training state"),
+        (poison_weights, "up_proj.weight in checkpoint-3 holds NaN"),
+        (poison_moments, "optimizer's state in checkpoint-3 holds NaN or infinity"),
+    ],
+)
+def test_a_half_saved_or_poisoned_checkpoint_is_passed_over(run, out, capsys, spoil, flaw):
+    spoil(run / "checkpoint-3")
+    assert planned(run, out) == "checkpoint-2"
+    (said,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Passing over checkpoint-3")]
+    assert flaw in said
+
+
+def test_a_step_or_one_checkpoint_can_be_named(run, out, refused):
+    (run / "checkpoint-1").rename(run / "checkpoint-10")
+    assert planned(run, out) == "checkpoint-10"
+    assert planned(run, out, step=2) == planned(run / "checkpoint-2", out) == "checkpoint-2"
+    assert "one of 10, 3, 2" in refused("rescue", run, "--out", out, "--step", 4)
+    poison_weights(run / "checkpoint-2")
+    assert "NaN" in refused("rescue", run, "--out", out, "--step", 2, "--allow-state-loss")
+
+
+@pytest.mark.parametrize("spoil", [keep_only_the_model, lambda folder: (folder / "scheduler.pt").unlink()])
+def test_a_loss_of_state_must_be_accepted(run, out, refused, spoil):
+    for folder in run.iterdir():
+        spoil(folder)
+    assert "--allow-state-loss" in refused("rescue", run, "--out", out)
+    assert planned(run, out, allow_state_loss=True) == "checkpoint-3"
+
+
+def test_the_old_run_is_never_written_to(run, refused):
+    before = tiny.contents(run)
+    for given, out in ((run, run), (run, run / "rescued"), (run, run.parent), (run / "checkpoint-3", run)):
+        refused("rescue", given, "--out", out, "--overwrite")
+    assert tiny.contents(run) == before
+
+
+@pytest.mark.parametrize("place", [".", "tokenizer", "../base"])
+def test_the_tokenizer_is_found_where_the_run_left_it(run, out, place, refused):
+    for file in run.glob("*/tokenizer*"):
+        file.unlink()
+    assert "--tokenizer" in refused("rescue", run, "--out", out)
+    tiny.tokenizer().save_pretrained(run / place)
+    if place == "../base":
+        tiny.edit_json(run / "checkpoint-3/config.json", _name_or_path=str(run / place))
+    assert planned(run, out) == "checkpoint-3"
+
+
+def test_a_hand_written_loops_run_and_a_rescue_that_was_stopped(tmp_path, out, monkeypatch):
+    loop, run = loops.Flat(exploded()), tmp_path / "run"
+    loop.model.config.save_pretrained(run)
+    tiny.tokenizer().save_pretrained(run)
+    for _ in range(2):
+        loop.train(1)
+        loop.save(run / f"checkpoint/step-{loop.step}")
+    (run / "checkpoint/step-2/.metadata").unlink()  # which torch writes last
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(NewRun, "write_model", lambda self: 1 / 0)
+        qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    result = qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    assert (list(result.passed_over), result.out) == (["step-2"], str(out / "checkpoint-1"))
+    resumed = loops.Flat(tiny.load(result.model))
+    resumed.load(out / "checkpoint-1")
+    assert resumed.step == 1
+    assert not list((out / "model").glob("*.distcp"))
+    assert load_file(out / "model/model.safetensors").keys() == load_file(out / "checkpoint-1/model.safetensors").keys()
+
+
+def test_a_run_whose_gains_have_grown_is_rescued_again(run, out, tmp_path):
+    model = tiny.load(qkconvert.rescue(run, out, tokens=tiny.TOKENS).model)
+    with torch.no_grad():
+        model.model.layers[0].self_attn.q_norm.weight *= 100
+    resuming.trainer(model, tmp_path / "second", learning_rate=1e-4).train()
+    again = qkconvert.rescue(tmp_path / "second", tmp_path / "third", tokens=tiny.TOKENS)
+    assert again.peak_before > 200 > again.ceiling
+    assert resuming.run_printed(again.resume.script, tmp_path / "second", max_steps=6) == [6]
