@@ -154,6 +154,7 @@ def heal(
     log_with: LogWith = None,
     device: Device = None,
     trust_remote_code: Trust = False,
+    allow_state_loss: AllowStateLoss = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     json: Json = False,

@@ -64,7 +64,9 @@ def test_heal_leaves_a_callers_accelerator_and_random_state_alone(converted_of, 
         accelerate.state.GradientState._reset_state()
 
 
-@pytest.mark.parametrize("setting", ["MIXED_PRECISION=bf16", "DYNAMO_BACKEND=eager"])
+@pytest.mark.parametrize(
+    "setting", ["MIXED_PRECISION=bf16", pytest.param("DYNAMO_BACKEND=eager", marks=pytest.mark.slow)]
+)
 def test_accelerates_config_does_not_change_healing(converted_of, tmp_path, monkeypatch, setting):
     arguments = {"device": "cpu", "recipe": "cpu-quick", "tokens": 1024}
     plain = qkconvert.heal(converted_of(init="rms"), tmp_path / "plain", **arguments)

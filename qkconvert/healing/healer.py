@@ -15,6 +15,7 @@ from ..output.tokenizer import copy_tokenizer
 from ..output.writer import write_the_rest, write_weights
 from ..progress import warn
 from ..results.record import Checked, Healing, Report
+from ..resume.run import SavedRun
 from ..text.windows import Packer, digest
 from .inherited import check_inherited, inherited_plan
 from .launch import tracking
@@ -31,6 +32,7 @@ class Healer:
     teacher: Checkpoint
     healing_plan: HealingPlan
     stage: Stage
+    run: SavedRun  # any training state that lies beside the student's weights
 
     def train(self, accelerator: Accelerator) -> History:
         """Train, or carry on from the stage's saved state. All processes call this."""
@@ -70,8 +72,7 @@ class Healer:
         before = self._measure(self.student, options, device)
         after = self._measure(self._write_model(adapter), options, device) if kept_step else before
         warnings = []
-        # This is judged from the saved files, since rounding can undo a small gain.
-        if not after.fidelity.error < before.fidelity.error:
+        if not _is_better(after, before):  # judged from the saved files, since rounding can undo a small gain
             warnings.append("Healing didn't lower the held-out KL, so the weights are unchanged.")
             adapter, kept_step, after = self._neutral(adapter), 0, before
             self._write_model({})
@@ -98,11 +99,14 @@ class Healer:
             calibration=earlier.calibration if earlier else None,
             added_bias=earlier.added_bias if earlier else None,
             healing=[*(earlier.healing if earlier else []), healing],
+            resume=self.run.summary(),
             warnings=list(dict.fromkeys(still_true + warnings)),
         )
         write_adapter(self.stage.files, self.student, recipe, adapter, base)
+        self.run.copy_state(self.student.location.folder, self.stage.files)
         self.teacher.check_unchanged()
         write_the_rest(self.stage.files, self.student, self.student.raw_config, report)
+        self.run.write_weights(self.stage.files)
         return report
 
     def _write_model(self, adapter: Mapping[str, torch.Tensor]) -> Checkpoint:
@@ -119,3 +123,9 @@ class Healer:
         """An adapter that changes nothing: the input's own gains, and LoRA of zeros."""
         weights = self.student.weights
         return {name: weights.read(name).float() if name in weights else 0 * t for name, t in adapter.items()}
+
+
+def _is_better(after: Checked, before: Checked) -> bool:
+    """Whether KL fell, with no part of the check broken for it, such as the one over the whole context."""
+    newly_fails = bool(after.failures()) and not before.failures()
+    return after.fidelity.error < before.fidelity.error and not newly_fails

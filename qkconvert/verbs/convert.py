@@ -36,7 +36,7 @@ from ..output.warnings import source_warnings
 from ..output.writer import fetch_auxiliary_files, write_the_rest, write_weights
 from ..progress import say, warn
 from ..results.plan import Plan
-from ..results.record import Report, write_record
+from ..results.record import Report
 from ..resume.run import SavedRun
 from ..text.selection import Corpus
 
@@ -195,13 +195,7 @@ class _Work:
             with staged(unhealed, self.job(healing_plan=None), overwrite=False) as inner:
                 self.write(inner, warnings)
         student = open_checkpoint(unhealed, "converted", trust_remote_code=self.source.trust_remote_code)
-        healer = Healer(student, self.source, healing_plan, stage)
+        healer = Healer(student, self.source, healing_plan, stage, self.run_into(student.architecture))
         with accelerator_on(self.device, log_with, out) as accelerator:
             history = healer.train(accelerator)
-        report = healer.write(history, self.options, self.device, base=None)
-        run = self.run_into(student.architecture)
-        report = report.model_copy(update={"resume": run.summary()})
-        run.copy_state(unhealed, stage.files)
-        write_record(stage.files, report)
-        run.write_weights(stage.files)
-        return report
+        return healer.write(history, self.options, self.device, base=None)

@@ -24,6 +24,7 @@ from ..output.staging import Stage, staged
 from ..progress import say, warn
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report
+from ..resume.run import ACCEPT_FLAG, SavedRun
 from .pairs import open_recorded_source, open_source_of
 
 _NAME_IT = "Give --teacher the model that it was converted from."
@@ -42,6 +43,7 @@ def heal(
     log_with: Trackers = (),
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
+    allow_state_loss: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> Report | Plan | None:
@@ -58,9 +60,10 @@ def heal(
         source = _open_teacher(student, teacher)
         path = check_out(out, *student.folders, *source.folders, options.data, overwrite=overwrite)
         healing_plan = HealingPlan.plan(source, settings, recipe, options, tokens)
+        run = _saved_run(student, str(out), allow_state_loss)
         with accelerator_on(device, log_with, path) as accelerator:
             is_main = accelerator.is_main_process
-            plan = _plan(student, healing_plan, path, accelerator)
+            plan = _plan(student, healing_plan, run, path, accelerator)
             if is_main:
                 for warning in plan.warnings:
                     warn(warning)
@@ -75,7 +78,7 @@ def heal(
             stage.refuse_to_lose_training(overwrite)  # in every process, so that none is left waiting
             with staged(path, job, overwrite) if is_main else nullcontext():
                 accelerator.wait_for_everyone()
-                healer = Healer(student, source, healing_plan, stage)
+                healer = Healer(student, source, healing_plan, stage, run)
                 history = healer.train(accelerator)
                 report = healer.write(history, options, accelerator.device, base=student.name) if is_main else None
     if report:
@@ -83,7 +86,16 @@ def heal(
     return report
 
 
-def _plan(student: Checkpoint, healing_plan: HealingPlan, out: Path, accelerator: Accelerator) -> Plan:
+def _saved_run(student: Checkpoint, out: str, allow_state_loss: bool) -> SavedRun:
+    """The training state beside the student's weights. If the input can be resumed, so can the output."""
+    run = SavedRun(student, student.architecture, out, heals=True)
+    if run.lost and not run.resumes and not allow_state_loss and SavedRun(student, student.architecture, out).resumes:
+        cause = f"The training state in {student.name} would not be carried: {run.lost[-1].cause}."
+        raise InputError(cause, f"Resume from it unhealed, or pass {ACCEPT_FLAG} to heal the model alone.")
+    return run
+
+
+def _plan(student: Checkpoint, healing_plan: HealingPlan, run: SavedRun, out: Path, accelerator: Accelerator) -> Plan:
     shards = accelerator.num_processes if accelerator.is_fsdp2 else 1
     plan = make_plan(
         student,
@@ -92,8 +104,8 @@ def _plan(student: Checkpoint, healing_plan: HealingPlan, out: Path, accelerator
         out,
         accelerator.device,
         memory_bytes=healing_plan.memory_bytes(student, accelerator.device) // shards,
-        scratch_bytes=healing_plan.scratch_bytes(student, accelerator.num_processes),
-        warnings=healing_plan.corpus.warnings,
+        scratch_bytes=healing_plan.scratch_bytes(student, accelerator.num_processes) + run.disk_bytes,
+        warnings=(run.warnings if run.lost else []) + healing_plan.corpus.warnings,
     )
     return plan.model_copy(update={"healing": healing_plan.training})
 
@@ -119,8 +131,6 @@ def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:
 
 def _check_teacher(student: Checkpoint, teacher: Checkpoint) -> None:
     record = student.record()
-    if record and record.resume:
-        warn("Healing leaves the training state behind. To keep it, convert the run's checkpoint with --heal.")
     student.describe()  # refuses weights that aren't finite
     digest = teacher.describe().digest
     if record and record.source.digest != digest:
