@@ -132,6 +132,7 @@ def rescue(
     tokenizer: Tokenizer = None,
     config: Config = None,
     trust_remote_code: Trust = False,
+    param_names: ParamNames = None,
     allow_state_loss: AllowStateLoss = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,

@@ -83,7 +83,7 @@ def test_damage_is_refused_or_leaves_the_model_alone(refused, checkpoint, out, f
 
 def test_a_cut_random_state_costs_only_that(checkpoint, out):
     cut(checkpoint / "rng_state.pth")
-    with pytest.raises(qkconvert.InputError, match="random state would be lost"):
+    with pytest.raises(qkconvert.InputError, match="would lose the random state"):
         tiny.convert(checkpoint, out, dry_run=True)
     resume = tiny.convert(checkpoint, out, allow_state_loss=True, **QUICK).resume
     assert resume.parts == ["step", "optimizer", "schedule", "data_loader"]

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import accelerate
 import loops
 import pytest
 import resuming
 import tiny
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.optim.swa_utils import AveragedModel
 
 import qkconvert
 
@@ -146,6 +148,86 @@ def test_a_final_model_is_not_mixed_up_with_the_checkpoints_beside_it(tmp_path, 
         convert()
     loop.model.save_pretrained(tmp_path / "saved")
     assert convert().resume is None
+
+
+def test_several_optimizers_and_models_under_accelerate(tmp_path, convert, out):
+    def prepared(model):
+        inner = [p for p in model.model.layers.parameters() if p.ndim == 2]
+        outer = [p for p in model.parameters() if all(p is not matrix for matrix in inner)]
+        optimizers = [torch.optim.AdamW(group, weight_decay=0) for group in (inner, outer)]
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.prepare(model, *optimizers, probe := torch.nn.Linear(3, 1))
+        return accelerator, optimizers, probe
+
+    def moments(model, optimizers):
+        return {name: state for each in optimizers for name, state in resuming.moments(model, each).items()}
+
+    accelerator, optimizers, probe = prepared(model := tiny.model())
+    model(tiny.IDS, labels=tiny.IDS).loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    accelerator.save_state(tmp_path / "saved")
+    assert convert().resume.parts == ["optimizer", "random_state", "other_models"]
+    accelerator, resumed, other_probe = prepared(converted := tiny.load(out))
+    accelerator.load_state(out)
+    resuming.assert_carried(moments(model, optimizers), moments(converted, resumed))
+    assert torch.equal(other_probe.weight, probe.weight)
+
+
+class Shadows:
+    """An EMA as diffusers and torch-ema keep one: a list in the order of the parameters."""
+
+    def __init__(self, model):
+        self.saved = {"decay": 0.999, "shadow_params": [parameter.detach().clone() for parameter in model.parameters()]}
+
+    def state_dict(self):
+        return self.saved
+
+    def load_state_dict(self, saved):
+        self.saved = saved
+
+
+def test_averages_that_accelerate_saved_get_the_new_q_and_k(tmp_path, convert, out):
+    def prepared(model):
+        accelerator = accelerate.Accelerator(cpu=True)
+        _, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), weight_decay=0))
+        averages = AveragedModel(model), Shadows(model)
+        accelerator.register_for_checkpointing(*averages)
+        return accelerator, optimizer, *averages
+
+    accelerator, optimizer, average, _ = prepared(model := tiny.model())
+    resuming.step(model, optimizer)
+    accelerator.save_state(tmp_path / "saved")
+    assert "weight_copies" in convert().resume.parts
+    converted = tiny.load(out)
+    accelerator, _, resumed, shadows = prepared(type(converted)(converted.config))
+    accelerator.load_state(out)
+    assert torch.equal(resumed.module.get_parameter(UP), average.module.get_parameter(UP))
+    assert tiny.kl(average.module, resumed.module) < 0.1
+    torch.testing.assert_close(shadows.saved["shadow_params"], list(resumed.module.parameters()), rtol=0, atol=0)
+
+
+def test_an_average_and_a_teacher_in_a_scripts_own_dict(tmp_path, convert, out):
+    before = tiny.model().state_dict()
+    saved_by(loops.OneFile, tmp_path / "saved")
+    path = tmp_path / "saved/ckpt.pt"
+    torch.save(torch.load(path) | {"slow": before, "teacher": before}, path)
+    assert {"weight_copies", "other_models"} <= set(convert().resume.parts)
+    after = torch.load(out / "ckpt.pt")
+    torch.testing.assert_close(after["teacher"], before, rtol=0, atol=0)
+    assert after["slow"].keys() >= dict(tiny.load(out).named_parameters()).keys()
+    assert torch.equal(after["slow"][UP], before[UP])
+    assert (after["slow"][Q] - after["model"][Q]).norm() < 0.1 * (before[Q] - after["model"][Q]).norm()
+
+
+def test_what_may_be_the_old_q_is_never_passed_on(tmp_path, convert, out):
+    loop = saved_by(loops.OneFile, tmp_path / "saved")
+    torch.save({"unnamed": loop.model.get_parameter(Q)}, tmp_path / "saved/lookahead.pt")
+    with pytest.raises(qkconvert.InputError, match=r"lookahead\.pt holds matrices of the shape of q"):
+        convert()
+    resume = convert(allow_state_loss=True).resume
+    assert (resume.parts, resume.lost[0].part) == (["step", "optimizer", "schedule", "data_loader"], "weight_copies")
+    assert not (out / "lookahead.pt").exists()
 
 
 class Trap:

@@ -20,7 +20,7 @@ from torch import Tensor
 from ..errors import InputError, first_line
 from .lazy import Lazy
 from .records import TENSOR_SUBCLASS, Global, Record
-from .unpickler import InertUnpickler, name_of
+from .unpickler import Builders, InertUnpickler, name_of
 
 PIECE_BYTES = 2**20  # small enough to stay in the CPU's cache between reading, checksumming and writing
 STORAGE_CLASSES = {
@@ -113,10 +113,10 @@ class _Reader:
         return content
 
     def _unpickle(self, file: IO[bytes]) -> Any:
-        builders = {
+        builders: Builders = {
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": lambda *args: self._tensor(*args[:4]),
-            "torch._utils._rebuild_tensor_v3": lambda *args: self._tensor(*args[:4], dtype=args[6]),
+            "torch._utils._rebuild_tensor_v3": self._tensor_of_newer_dtype,
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
             "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
             TENSOR_SUBCLASS: _tensor_with_attributes,
@@ -149,6 +149,10 @@ class _Reader:
             flat = self._view(key, offset, torch.Size([span]), dtype)
             tensor = Lazy(layout.shape, dtype, lambda: flat.load().as_strided(shape, stride).contiguous())
         return self._tensors.setdefault((key, offset, layout.shape, layout.stride(), dtype), tensor)
+
+    def _tensor_of_newer_dtype(self, *args: Any) -> Lazy:
+        storage, offset, shape, stride, _requires_grad, _hooks, dtype, *_ = args
+        return self._tensor(storage, offset, shape, stride, dtype)
 
     def _view(self, key: str, offset: int, shape: torch.Size, dtype: torch.dtype) -> Lazy:
         def stream(start: int, stop: int) -> Iterator[Tensor]:

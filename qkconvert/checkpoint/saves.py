@@ -29,8 +29,8 @@ _SAVE = re.compile(
     """,
     re.VERBOSE,
 )
-# Words in the name of a file or a key, such as "model_ema" or "ref_model".
-_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|average[ds]?|shadow)(?![a-z])", re.IGNORECASE)
+# Words in the name of a file or a key, such as "model_ema" or "ref_model". accelerate's EMAs are "custom".
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|average[ds]?|shadow|custom)(?![a-z])", re.IGNORECASE)
 _REFERENCE = re.compile(r"(?<![a-z])(ref|reference|teacher|critic|reward)(?![a-z])", re.IGNORECASE)
 _MAX_DEPTH = 6
 
@@ -67,9 +67,9 @@ class Save:
 
     @property
     def models(self) -> list[Keys]:
-        """The state_dicts that no name marks as an average of the weights, or as another model's. Largest first."""
+        """The state_dicts that no name marks as an average of the weights or as another model. Likeliest first."""
         plain = [keys for keys in self.state_dicts if not self.is_average(keys) and not self.is_reference(keys)]
-        return sorted(plain, key=self.numel_at, reverse=True)
+        return sorted(plain, key=lambda keys: (_is_named_model(keys), self.numel_at(keys)), reverse=True)
 
     def is_average(self, keys: Keys) -> bool:
         return bool(_AVERAGE.search(self.describe(keys)))
@@ -127,7 +127,8 @@ def find_weights(location: Location) -> Save | None:
             if is_distributed(file) or re.search("model|ckpt|checkpoint", file):
                 failures.append(error)
             continue
-        found += [(save, keys) for keys in save.models]
+        is_plain = save.models and _is_named_model(save.models[0])
+        found += [(save, keys) for keys in (save.models[:1] if is_plain else save.models)]
     largest = max((save.numel_at(keys) for save, keys in found), default=0)
     found = [(save, keys) for save, keys in found if 2 * save.numel_at(keys) > largest]  # unlike a value head
     if len(found) > 1:
@@ -137,6 +138,10 @@ def find_weights(location: Location) -> Save | None:
     if failures and not found:
         raise failures[0]
     return found[0][0] if found else None
+
+
+def _is_named_model(keys: Keys) -> bool:
+    return bool(keys) and keys[-1] in ("model", "module", "state_dict", "model_state_dict")
 
 
 def _in_number_order(file: str) -> str:

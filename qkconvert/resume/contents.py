@@ -1,6 +1,7 @@
 """What a training checkpoint holds beside its model: who saved it, which parts, and which of those are damaged."""
 
 import re
+from collections.abc import Container
 from typing import Any
 
 from ..checkpoint.lazy import Lazy
@@ -71,17 +72,23 @@ class Contents:
                     return step
         return None
 
-    def files(self) -> set[str]:
-        """All that is there for resuming, and not for from_pretrained."""
-        files = {*self.opaque, *self.deepspeed_files, *(file for save in self.saves for file in save.files)}
-        return files | (self.location.sizes.keys() & {TRAINER_STATE, "pytorch_model.bin", LATEST, *RECOVERY_SCRIPTS})
+    def rewritten_files(self) -> set[str]:
+        """The files of the saves, and those that are copied."""
+        return {*self.opaque, *(file for save in self.saves for file in save.files)}
 
-    def parts(self) -> set[Part]:
-        """All that is whole, but for the optimizers and the weights."""
+    def files(self) -> set[str]:
+        """All that a conversion writes for resuming, and not for from_pretrained."""
+        named = self.location.sizes.keys() & {TRAINER_STATE, "pytorch_model.bin", LATEST, *RECOVERY_SCRIPTS}
+        return {*self.rewritten_files(), *self.deepspeed_files, *named}
+
+    def parts(self, left_out: Container[str] = ()) -> set[Part]:
+        """All that is whole, but for the optimizers, the weights and the files that are `left_out`."""
         parts: set[Part] = {"step", "data_loader"} if self.saved_by == "trainer" else set()
         for file in self.opaque:
             parts.add("other_models" if OTHER_MODEL.fullmatch(file) else part_named(file))
         for save in self.saves:
+            if save.file in left_out:
+                continue
             if any(map(save.is_reference, save.state_dicts)):
                 parts.add("other_models")
             if not save.optimizers and not save.state_dicts and not is_distributed(save.file):

@@ -43,6 +43,7 @@ class RunFolder:
     config: Name | None
     tokenizer: Name | None
     trust_remote_code: bool
+    param_names: Name | None
 
     def choose(self, step: int | None, allow_state_loss: bool) -> Choice:
         """The latest with all of its state or, if none has that, the latest whose weights are sound."""
@@ -99,8 +100,8 @@ class RunFolder:
         source.tensors  # noqa: B018 - their headers are checked
         with without_target(source.name):
             target = resolve(converted_fields(source.architecture, source.raw_config, "qwen3", False))
-        run = SavedRun(source, target, str(folder))
-        return Choice(folder, _step_of(folder), source, run, borrowed, passed_over)
+        run = SavedRun(source, target, str(folder), names_file=self.param_names)
+        return Choice(folder, _step_of(folder) or run.step or 0, source, run, borrowed, passed_over)
 
 
 def _numbered_in(run: Path) -> list[Path]:

@@ -17,7 +17,7 @@ from ..results.resumption import PART_NAMES, Lost, Part, Resumption
 from .carry import Carry, Hints
 from .contents import TRAINER_STATE, Contents
 from .formats import Format
-from .formats.saves import Saves
+from .formats.saves import UNKNOWN_COPY, Saves
 from .formats.zero import Zero
 from .param_mapping import ParamMapping
 from .script import Script
@@ -34,8 +34,8 @@ _DECAYED = (
 
 
 class _Plan(NamedTuple):
-    format: Format  # of the optimizers
-    saves: Saves  # the same, or else what lies beside DeepSpeed's files
+    saves: Saves
+    format: Format | None  # of the optimizers, unless they lie in the saves
     state: TrainingState
     carry: Carry
 
@@ -64,13 +64,20 @@ class SavedRun:
         return self._plan is not None
 
     @property
+    def step(self) -> int | None:
+        stated = self._contents.step if self._contents else None
+        if stated is None and self._plan and self._plan.format:
+            return self._plan.format.step
+        return stated
+
+    @property
     def state(self) -> TrainingState:
         """The source's, as far as it is carried."""
         return self._plan.state if self._plan else TrainingState([])
 
     @property
     def warnings(self) -> list[str]:
-        warnings = [f"The {lost.what} is lost: {lost.cause}. {lost.remedy}" for lost in self.lost]
+        warnings = [f"This loses the {lost.what}: {lost.cause}. {lost.remedy}" for lost in self.lost]
         if self._source.location.repo and any(map(_STATE_ON_THE_HUB.fullmatch, self._source.location.sizes)):
             warnings.append("The training state on the hub is left there. To carry it, convert a downloaded copy.")
         if not self._plan:
@@ -87,7 +94,7 @@ class SavedRun:
     def refuse_losses(self) -> None:
         if not self.lost:
             return
-        causes = " ".join(f"The {lost.what} would be lost: {lost.cause}. {lost.remedy}" for lost in self.lost)
+        causes = " ".join(f"This would lose the {lost.what}: {lost.cause}. {lost.remedy}" for lost in self.lost)
         rest = "to carry the rest" if self.resumes else "to convert the model alone"
         raise InputError(causes, f"Or pass {ACCEPT_FLAG} {rest}.")
 
@@ -96,11 +103,10 @@ class SavedRun:
         """What `write_state` and `write_weights` add to the output."""
         if not self._contents or not self._plan:
             return 0
-        files = list(self._contents.opaque)
-        files += [file for save in self._contents.saves for file in save.files]
-        stored = sum(self._source.location.sizes[file] for file in set(files))
-        if self._zero:
-            return stored + self._zero.disk_bytes
+        files = self._contents.rewritten_files()
+        stored = sum(self._source.location.sizes[file] for file in files)
+        if self._plan.format:
+            return stored + self._plan.format.disk_bytes
         return stored + (self._source.weights.nbytes if self._needs_pickle else 0)
 
     @property
@@ -114,7 +120,7 @@ class SavedRun:
         parts = self._parts(self._contents)
         return Resumption(
             saved_by=self._contents.saved_by,
-            step=self._zero.step if self._zero and self._contents.step is None else self._contents.step,
+            step=self.step,
             carried=[PART_NAMES[part] for part in parts],
             script=self.script.for_folder(self._out),
             parts=parts,
@@ -132,9 +138,12 @@ class SavedRun:
         """Call this once `folder` holds the converted weights."""
         if not self._plan:
             return
-        if self._zero:  # first, since DeepSpeed's format may write the schedule again
-            self._plan.saves.write(TrainingState([]), folder)
-        self._plan.format.write(self._plan.carry.apply(converted), folder)
+        state = self._plan.carry.apply(converted)
+        if self._plan.format:
+            self._plan.saves.write([], converted, folder)  # first, since the format may write the schedule again
+            self._plan.format.write(state, folder)
+        else:
+            self._plan.saves.write(state.optimizers, converted, folder)
         self._write_notes(folder)
 
     def copy_state(self, written: Path, folder: Path) -> None:
@@ -155,15 +164,18 @@ class SavedRun:
         try:
             plan = self._plan_optimizers(contents)
             outcome = plan.carry.outcome
-            if heals and (outcome.masters or outcome.holds_weights or contents.deepspeed_files):
-                cause = "healing changes every weight, and the first step would bring back the master weights"
+            if heals and (outcome.masters or outcome.holds_weights or plan.format):
+                cause = "healing changes every weight, and the first step would bring back the optimizer's copy"
                 raise CannotCarry(cause, "Leave out --heal and --recipe.")
-        except (CannotCarry, InputError) as error:
-            self.lost.append(Lost(part="optimizer", cause=error.cause.rstrip("."), remedy=error.remedy))
+        except CannotCarry as error:
+            self.lost.append(Lost(part="optimizer", cause=error.cause, remedy=error.remedy))
             return None
         for restart in plan.carry.outcome.restarts:
             lost = Lost(part="optimizer", cause=restart.cause, remedy=restart.remedy, parameters=restart.names)
             self.lost.append(lost)
+        for save in plan.saves.left_out:
+            remedy = "If they are something else, copy that file to the output yourself."
+            self.lost.append(Lost(part="weight_copies", cause=f"{save.name} {UNKNOWN_COPY}", remedy=remedy))
         return plan
 
     def _plan_optimizers(self, contents: Contents) -> _Plan:
@@ -177,36 +189,35 @@ class SavedRun:
         return self._plan_with(contents, optimizers=1)  # the later ones are then the other models'
 
     def _plan_with(self, contents: Contents, optimizers: int | None) -> _Plan:
-        saves = Saves(contents.saves, self._source, self._state_dict_in, optimizers)
-        format: Format = Zero(contents.location, self._state_dict_in) if contents.deepspeed_files else saves
-        state = format.read()
-        return _Plan(
-            format, saves, state, Carry(state, self._mapping, Hints(contents.location.folder, self._names_file))
-        )
+        saves = Saves(contents.saves, self._source, self._mapping, self._state_dict_in, optimizers)
+        own_format = Zero(contents.location, self._state_dict_in) if contents.deepspeed_files else None
+        try:
+            state = (own_format or saves).read()
+        except InputError as error:
+            raise CannotCarry(error.cause.rstrip("."), error.remedy) from error
+        hints = Hints(contents.location.folder, self._names_file)
+        return _Plan(saves, own_format, state, Carry(state, self._mapping, hints))
 
     def _parts(self, contents: Contents) -> list[Part]:
         if not self._plan:
             return []
-        parts, outcome = contents.parts(), self._plan.carry.outcome
+        saves, outcome = self._plan.saves, self._plan.carry.outcome
+        parts = contents.parts(left_out=[save.file for save in saves.left_out])
         if outcome.carried or (self._plan.state.optimizers and not outcome.restarts):
             parts.add("optimizer")
-        if self._zero:
-            parts |= self._zero.parts()
+        if self._plan.format:
+            parts |= self._plan.format.parts()
         if outcome.masters:
             parts.add("master_weights")
-        if self._plan.saves.holds_model and not parts:  # a distributed checkpoint of the weights alone
+        if saves.holds_copies or (saves.holds_model and not parts):  # the latter: a checkpoint of the weights alone
             parts.add("weight_copies")
         return [part for part in PART_NAMES if part in parts]
-
-    @property
-    def _zero(self) -> Zero | None:
-        return self._plan.format if self._plan and isinstance(self._plan.format, Zero) else None
 
     @property
     def _needs_pickle(self) -> bool:
         if not self._plan or not self._contents or self._contents.saved_by != "accelerate":
             return False
-        return not self._contents.deepspeed_files and not self._plan.saves.holds_model
+        return not self._plan.format and not self._plan.saves.holds_model
 
     def _best_checkpoint(self) -> str | None:
         """Its name, unless the output is the first checkpoint of another run."""

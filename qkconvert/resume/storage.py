@@ -16,6 +16,7 @@ from ..checkpoint.pickles import STORAGE_CLASSES, UNTYPED_STORAGE, ZIP_HEADER, S
 from ..checkpoint.records import Global, Record
 from ..errors import machine_failures
 
+_PythonPickler: Any = pickle._Pickler
 _ALIGNMENT = 64  # of each tensor in the file, which torch.load(mmap=True) relies on
 _ZIP64_FIELD_BYTES = 20
 _PADDING_FIELD = struct.Struct("<2sH")
@@ -49,10 +50,8 @@ def write_archive(tree: Any, file: IO[bytes]) -> None:
             add(f"data/{key}", storage.nbytes, map(bytes_of, storage.pieces()))
 
 
-class RecordPickler(pickle._Pickler):
+class RecordPickler(_PythonPickler):
     """The standard library's pickler in Python, since the one in C imports each class whose name it writes."""
-
-    write: Any
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=2)  # the only one that torch.load(weights_only=True) takes

@@ -31,6 +31,7 @@ def rescue(
     tokenizer: Name | None = None,
     config: Name | None = None,
     trust_remote_code: bool = False,
+    param_names: Name | None = None,
     allow_state_loss: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -43,7 +44,7 @@ def rescue(
     path = Path(run).expanduser().resolve()
     if not path.is_dir():
         raise InputError(f"There is no folder {run}.", "Pass a run's output folder, or one of its checkpoints.")
-    choice = RunFolder(path, config, tokenizer, trust_remote_code).choose(step, allow_state_loss)
+    choice = RunFolder(path, config, tokenizer, trust_remote_code, param_names).choose(step, allow_state_loss)
     for name, flaw in choice.passed_over.items():
         say(f"Passing over {name}: {flaw}.")
     say(f"Taking {choice.folder}.")
@@ -68,6 +69,7 @@ def rescue(
         tokenizer=choice.borrowed.get("tokenizer", tokenizer),
         config=choice.borrowed.get("config", config),
         trust_remote_code=trust_remote_code,
+        param_names=param_names,
         allow_state_loss=allow_state_loss,
         overwrite=overwrite or new_run.is_unfinished,
         dry_run=dry_run,
@@ -77,9 +79,10 @@ def rescue(
     new_run.write_model()
 
     script = choice.run.script.for_run(str(new_run.path), str(new_run.model), str(new_run.checkpoint))
-    resume = report.resume and report.resume.model_copy(update={"script": script})
+    if report.resume:
+        report = report.model_copy(update={"resume": report.resume.model_copy(update={"script": script})})
     return Rescue(
-        **dict(report) | {"resume": resume},
+        **dict(report),
         checkpoint=str(choice.folder),
         passed_over=choice.passed_over,
         out=str(new_run.checkpoint),

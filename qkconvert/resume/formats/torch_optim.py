@@ -51,7 +51,7 @@ def _read_flat(saved: dict[str, Any]) -> OptimizerState:
 
 
 def _flat(optimizer: OptimizerState) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, state in optimizer.states.items():
         flat |= {f"{FLAT_STATE}{name}.{kind}": value for kind, value in state.items()}
     for group in optimizer.groups:
