@@ -91,6 +91,9 @@ def convert(
     headroom: Annotated[float, Option(metavar="X", help=_HEADROOM)] = DEFAULT_HEADROOM,
     bias: Annotated[bool | None, Option("--bias/--no-bias", help=_BIAS, show_default=False)] = None,
     max_logit: Annotated[str | None, Option(metavar="X|auto|none", help=_MAX_LOGIT)] = None,
+    like: Annotated[
+        str | None, Option(metavar="CONVERTED", help="Repeat this conversion's choices, so that the two can be merged.")
+    ] = None,
     data: Data = None,
     data_dtype: IdDtype = None,
     tokens: Annotated[
@@ -166,8 +169,8 @@ def heal(
 
 @app.command()
 def verify(
-    source: Annotated[str, Argument(metavar="SOURCE", help="The model that was converted.")],
-    converted: Converted,
+    source: Annotated[str, Argument(metavar="SOURCE", help="The model that was converted, or any other.")],
+    converted: Annotated[str, Argument(metavar="MODEL", help="Its conversion, or any model with its vocabulary.")],
     data: Data = None,
     data_dtype: IdDtype = None,
     tokens: Tokens = None,
@@ -180,7 +183,7 @@ def verify(
     trust_remote_code: Trust = False,
     json: Json = False,
 ) -> None:
-    """Check that CONVERTED still says what SOURCE does."""
+    """Check that a conversion still says what SOURCE does, or measure how far any two models are apart."""
     _run("verify", **locals())
 
 

@@ -14,7 +14,6 @@ MaxLogit = float | Literal["auto", "none"] | None  # None cools only a model who
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.05
 EXPLODED_CEILING = 200  # healthy small models stay under 150, and runs that diverge pass 1,000
-_MOST_BATCH_WINDOWS = 4096
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -99,8 +98,8 @@ class Recipe(Options):
     seq_len: Annotated[Count, Field(ge=16)] = 256
     generated_share: Annotated[Number, Field(ge=0, le=1)] = 0
     attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.97
-    batch_windows: Annotated[Count, Field(ge=1, le=_MOST_BATCH_WINDOWS)] = 1
-    micro_batch_windows: Annotated[Count, Field(ge=1, le=_MOST_BATCH_WINDOWS)] = 1
+    batch_windows: Annotated[Count, Field(ge=1)] = 1
+    micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
     optimizer: Literal["muon", "adam"] = "muon"
     learning_rate: Annotated[Number, Field(gt=0, le=1)] | None = None  # by the model's width
     rank: Annotated[Count, Field(ge=1, le=1024)] = 64

@@ -218,3 +218,8 @@ def test_a_dry_run_shows_the_steps_the_rank_and_the_learning_rate(source_of, con
     shown = "22 steps of 192 tokens; LoRA of rank 4; Adam at a peak learning rate of 0.01\n"
     for command in (("heal", converted_of()), ("convert", source_of())):
         assert shown in cli(*command, "--out", out, "--recipe", recipe(optimizer="adam"), "--dry-run")[1]
+
+
+def test_a_batch_past_the_limit_is_refused(converted_of, tmp_path, out, refused):
+    (tmp_path / "recipe.yaml").write_text("batch_windows: 1000000000")
+    assert "limit of 4,096" in refused("heal", converted_of(), "--out", out, "--recipe", tmp_path / "recipe.yaml")

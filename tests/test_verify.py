@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import tiny
 import torch
@@ -92,3 +93,53 @@ def test_it_catches_a_setting_that_short_text_does_not_reach(source_of, converte
         converted / "config.json", use_sliding_window=True, sliding_window=9999, layer_types=["sliding_attention"] * 2
     )
     assert "sliding_window" in qkconvert.verify(source_of(), converted, tokens=256).failures()[0]
+
+
+def compared(one, other, tmp_path, **options):
+    (tmp_path / "text.txt").write_text(tiny.TEXTS[0])
+    return qkconvert.verify(one, other, data=tmp_path / "text.txt", tokens=96, **options)
+
+
+def test_a_trained_model_is_measured_and_its_changes_named(source_of, converted_of, tmp_path, out, cli):
+    model, tokenizer = tiny.load(converted_of()), tiny.tokenizer()
+    model.model.layers[1].mlp.up_proj.weight.data *= 4
+    tokenizer.pad_token = tokenizer.eos_token
+    model.config.pad_token_id = 1
+    for saved in (model, tokenizer):
+        saved.save_pretrained(out)
+
+    for before in (source_of(), converted_of()):
+        result = compared(before, out, tmp_path)
+        assert result.kl == pytest.approx(tiny.kl(tiny.load(before), model, tiny.IDS[:1]), rel=1e-3)
+        assert (result.kl > 0.002, result.passed, "pad_token_id" in result.changed_settings) == (True, None, True)
+    assert result.changed_tensors == ["model.layers.1.mlp.up_proj.weight"]
+    code, stdout, _ = cli("verify", converted_of(), out, "--tokens", 64)
+    assert (code, "1 changed: model.layers.*.mlp.up_proj.weight" in stdout, "Not judged" in stdout) == (0, True, True)
+    assert cli("verify", converted_of(), out, "--tokens", 64, "--max-kl", 0.001)[0] == 3
+
+
+def test_an_adapter_may_be_either_model(converted_of, tmp_path, out):
+    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny.load(converted_of()), lora).eval()
+    adapted.save_pretrained(out)
+    base = tiny.load(converted_of())
+    assert compared(converted_of(), out, tmp_path).kl == pytest.approx(tiny.kl(base, adapted, tiny.IDS[:1]), rel=1e-3)
+    assert compared(out, converted_of(), tmp_path).kl == pytest.approx(tiny.kl(adapted, base, tiny.IDS[:1]), rel=1e-3)
+
+
+def test_two_models_may_differ_in_family_depth_and_padding_and_share_a_tokenizer(source_of, tmp_path, out):
+    other = tiny.model("mixtral", num_hidden_layers=3, vocab_size=272)
+    other.save_pretrained(out)
+    a = tiny.logits(tiny.load(source_of()), tiny.IDS[:1]).log_softmax(-1)
+    b = tiny.logits(other, tiny.IDS[:1])[..., :264].log_softmax(-1)
+    result = compared(source_of(), out, tmp_path)
+    assert result.kl == pytest.approx((a.exp() * (a - b)).sum(-1).mean().item(), rel=1e-3)
+    assert {"num_hidden_layers", "vocab_size"} <= set(result.changed_settings)
+
+
+def test_another_vocabulary_is_refused(source_of, source, refused):
+    content = json.loads((source / "tokenizer.json").read_text())
+    vocabulary = content["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (source / "tokenizer.json").write_text(json.dumps(content))
+    assert "don't share a vocabulary" in refused("verify", source_of(), source)

@@ -18,7 +18,7 @@ from ..families.names import is_gain
 from ..fit import FIT_VERSION
 from ..fit.layer import HEADROOM_SHARES, Fitted
 from ..options import EXPLODED_CEILING, FitOptions
-from ..results.record import MEASURES, AddedBias, Ballast, LayerCooling, Report, Source
+from ..results.record import MEASURES, AddedBias, Ballast, LayerChoices, LayerCooling, Report, Source
 from ..text.selection import Corpus
 from .capping import Ceiling, cool_heads, lower_gains
 from .converted_layers import ConvertedLayers
@@ -26,9 +26,14 @@ from .fitting import LayerFit, token_weights
 from .look_ahead import estimate_error, is_time_to_look
 from .model import Layer, Model
 from .selfcheck import LayerCheck, SelfCheck
+from .template import OtherConversion
 from .walk import Walk
 
 _OWN_ERROR_WEIGHT = 4  # cooling is asked for, while a new fit's own error is not
+
+
+class _Note(LayerCheck):
+    choices: LayerChoices | None
 
 
 class Exploded(Exception):
@@ -47,12 +52,13 @@ class NeedsBias(Exception):
 
 @dataclass(frozen=True)
 class Settings:
-    """What engine/choices.py has settled for this pass."""
+    """What engine/decisions.py has settled for this pass."""
 
     fields: RawConfig  # the converted model's config
     cap: float | None  # on every layer's ceiling
     stops_if_exploded: bool  # raise `Exploded`, rather than cool just the exploded heads
     stops_for_bias: bool  # raise `NeedsBias`, rather than fail the check
+    like: OtherConversion | None
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ class Conversion:
         self._check = SelfCheck(self._walk, corpus.held_out, self._target, may_cool=self._cap is not None)
 
     def run(self, origin: Source, added_bias: AddedBias | None) -> Converted:
-        checks = self._walk.run(self._convert_layer, journal=TypeAdapter(list[LayerCheck]))
+        checks = self._walk.run(self._convert_layer, journal=TypeAdapter(list[_Note]))
         findings = self._check.finish(self._recorded_cap(checks), checks)
         self._stop_for_bias(findings.fidelity.worst_error, is_estimate=False)
         report = Report(
@@ -119,6 +125,7 @@ class Conversion:
             max_kl=self._limit,
             cooling=findings.cooling,
             added_bias=added_bias,
+            choices=[check.choices for check in checks if check.choices],
             fit_version=FIT_VERSION,
             source=origin,
             options=self._options,
@@ -127,7 +134,7 @@ class Conversion:
         fields = self._settings.fields | _config_notes(report)
         return Converted(report, fields, self._layers.over(self._translated), self._translated, self._layers)
 
-    def _convert_layer(self, layer: Layer) -> LayerCheck:
+    def _convert_layer(self, layer: Layer) -> _Note:
         fitted, cooling = self._fit(layer)
         saved = self._as_saved(layer, fitted)
         self._layers.add(layer.index, saved, fitted.maps)
@@ -143,13 +150,13 @@ class Conversion:
         if not is_last and self._options.init != "ones":  # or no later fit needs the calibration text
             with fast_matmuls(self._source.device):
                 self._calibration.advance(layer.cooled(cooling))
-        return check
+        return _Note(**dict(check), choices=LayerChoices(**fitted.choices._asdict()) if fitted.choices else None)
 
     def _stop_for_bias(self, error: float, is_estimate: bool) -> None:
         if self._settings.stops_for_bias and self._limit is not None and error > self._limit:
             raise NeedsBias(error, is_estimate)
 
-    def _recorded_cap(self, checks: list[LayerCheck]) -> float | None:
+    def _recorded_cap(self, checks: list[_Note]) -> float | None:
         if not self._guards:
             return self._cap
         if not any(check.cooling for check in checks):
@@ -163,7 +170,7 @@ class Conversion:
         return Ballast(q_channels=q_channels, k_channels=k_channels)
 
     def _fit(self, layer: Layer) -> tuple[Fitted, LayerCooling]:
-        fit = LayerFit(layer, self._translated, self._calibration, self._options, self._weights)
+        fit = LayerFit(layer, self._translated, self._calibration, self._options, self._weights, self._settings.like)
         if self._cap is None:
             return fit.fit(), LayerCooling()
         if self._source.architecture.has_qk_norm:

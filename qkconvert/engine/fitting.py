@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..checkpoint.tensors import Translated
 from ..errors import InputError
+from ..fit.choices import Template
 from ..fit.context import Context
 from ..fit.cooling import estimate_ceilings
 from ..fit.heads import Heads
@@ -17,6 +18,7 @@ from ..text.selection import WINDOW
 from ..text.windows import Window
 from .activations import Activations
 from .model import Layer
+from .template import OtherConversion
 
 _SAMPLE_WINDOWS = 8
 _SPECIAL_WEIGHT, _AFTER_SPECIAL_WEIGHT, _MOST_SPECIAL_SHARE = 40, 4, 0.5
@@ -24,7 +26,7 @@ _IMAGE_WEIGHT = 3  # an image has few tokens for the work that it takes, and the
 
 
 def token_weights(window: Window, special_ids: Tensor) -> Tensor:
-    """EOS, BOS and chat markers are few, but heads rest on them as on the first token, and a text opens after them."""
+    """EOS, BOS and chat markers are few, but they are attention sinks too, and a text opens after them."""
     is_special = torch.isin(window.ids, special_ids)
     is_special[: max(1, window.text_start)] = False  # an image's tokens are special too
     room = min(1.0, _MOST_SPECIAL_SHARE * len(is_special) / (_SPECIAL_WEIGHT * max(1, int(is_special.sum()))))
@@ -35,7 +37,7 @@ def token_weights(window: Window, special_ids: Tensor) -> Tensor:
 
 
 class LayerFit:
-    """`text` is a stream that has reached `layer`. Only `fit` needs the `weights` of its tokens."""
+    """`text` is the activations that have reached `layer`. Only `fit` needs the `weights` of its tokens."""
 
     def __init__(
         self,
@@ -44,8 +46,9 @@ class LayerFit:
         text: Activations,
         options: FitOptions,
         weights: Sequence[Tensor] = (),
+        like: OtherConversion | None = None,
     ) -> None:
-        self._weights = weights
+        self._weights, self._like = weights, like
         self.layer, self._translated, self._text, self._options = layer, translated, text, options
         self._architecture = layer.model.architecture
         self._path = self._architecture.attention_path(layer.index)
@@ -63,9 +66,16 @@ class LayerFit:
         if cooling_H is not None:
             heads.cool(cooling_H)
         if options.init == "ballast":
-            settings = {"style": options.style, "headroom": options.headroom}
-            eps = self._architecture.text.rms_norm_eps
-            fitted = fit_ballast(heads, self._context, self._inputs, self.sample, eps=eps, **settings)  # type: ignore[arg-type]
+            fitted = fit_ballast(
+                heads,
+                self._context,
+                self._inputs,
+                self.sample,
+                style=options.style,
+                headroom=options.headroom,
+                eps=self._architecture.text.rms_norm_eps,
+                like=self._template(self._like) if self._like else None,
+            )
         else:
             fitted = fit_gains_only(heads, self._inputs, style=options.style, measured=options.init == "rms")
         return fitted if self._order is None else fitted.reordered(self._order.argsort())
@@ -87,6 +97,19 @@ class LayerFit:
             cause = f"The input of layer {self.layer.index} holds NaN or infinity, from its norm or the embedding."
             raise InputError(cause, "Use a checkpoint that runs with finite values.")
         return sample
+
+    def _template(self, other: OtherConversion) -> Template:
+        tensors, dim = other.checkpoint.tensors, self._architecture.head_dim
+        sides = []
+        for projection, heads in zip(("q_proj", "k_proj"), self._architecture.head_counts, strict=True):
+            parts = [f"{self._path}{projection}.{part}" for part in ("weight", "bias")]
+            rows = torch.column_stack([tensors.read(name) for name in parts if name in tensors])
+            w_HdD = rows.to(self.layer.model.device).float().unflatten(0, (heads, -1))[:, :dim]  # without any gates
+            sides.append(w_HdD if self._order is None else w_HdD[:, self._order])
+        template = Template(other.choices(self.layer.index), Heads(sides[0], sides[1], self._has_bias))
+        for key_head, pair, _ in template.choices.ballast:
+            template.heads.empty(key_head, [pair])
+        return template
 
     def _inputs(self) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in self._text.batches:

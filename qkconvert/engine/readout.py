@@ -133,10 +133,12 @@ class _RunningSoftmax:
 def _score_tokens(source: Activations, other: Activations, group: range, other_dtype: torch.dtype) -> Iterator[Scores]:
     a, b = _RunningSoftmax(source, group), _RunningSoftmax(other, group)
     gap = torch.zeros_like(a.log_sum)  # the mean of (source's logit - other's logit) under the source
-    for logits, other_logits in zip(a.blocks, b.blocks, strict=True):
-        earlier = a.log_sum
+    for logits, other_logits in zip(a.blocks, b.blocks, strict=False):  # over the ids that both models have
+        shared = min(logits.shape[1], other_logits.shape[1])
+        logits, other_logits, earlier = logits[:, :shared], other_logits[:, :shared], a.log_sum
         difference = b.add(other_logits.to(other_dtype).float()).neg_().add_(a.add(logits))
-        gap = gap * (earlier - a.log_sum).exp() + difference.mul_(logits.sub_(a.log_sum[:, None]).exp_()).sum(-1)
+        probabilities = logits.sub_(a.log_sum[:, None]).exp_()
+        gap = gap * (earlier - a.log_sum).exp() + difference.mul_(probabilities).sum(-1)
     kl = (gap + (b.log_sum - a.log_sum)).clamp_min(0)
     kls, same = (column.cpu().split(a.lengths) for column in (kl, a.top == b.top))
     return map(Scores, source.windows[group.start : group.stop], kls, same, a.losses(), b.losses())

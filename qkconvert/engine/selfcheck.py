@@ -73,11 +73,16 @@ class SelfCheck:
 
     @torch.no_grad()
     def finish(self, max_logit: float | None, layers: Sequence[LayerCheck]) -> Findings:
-        """A narrow text can flatter a fit, so each is judged apart and the worst one speaks."""
         scores = score(self.reference, self.converted)
         cooled = {index: layer.cooling for index, layer in enumerate(layers) if layer.cooling}
         cooling_scores = score(self._uncooled, self.reference) if self._uncooled and cooled else None
-        fidelity = self._fidelity(scores, cooling_scores or scores)
+        spread = scores[-1]
+        own_checks = {
+            "scale_kl": mean([s.error for s in score(self._unscaled, self._scaled)]),
+            "long_range": LongRange(context=spread.window.positions[-1] + 1, error=mean([spread.error])),
+        }
+        readout = self.reference.model.architecture.task.readout
+        fidelity = fidelity_of(scores, cooling_scores or scores, readout).model_copy(update=own_checks)
         text = [s for s in scores if s.is_plain_text]
         if max_logit is None:
             return Findings(fidelity, None, text)
@@ -89,36 +94,27 @@ class SelfCheck:
         ]
         return Findings(fidelity, max(costs, key=lambda cooling: cooling.cost), text)
 
-    def _fidelity(self, scores: list[Scores], from_uncooled: list[Scores]) -> Fidelity:
-        errors, texts = error_by_text(scores), by_text(scores)
-        worst = max(errors, key=errors.__getitem__)
-        spread = scores[-1]
-        fidelity = Fidelity(
-            tokens=sum(len(s.error) for s in texts[worst]),
-            kl=None,
-            top1=None,
-            ppl_ratio=None,
-            recall_ppl_ratio=None,
-            scale_kl=mean([s.error for s in score(self._unscaled, self._scaled)]),
-            by_text=errors,
-            long_range=LongRange(context=spread.window.positions[-1] + 1, error=mean([spread.error])),
-        )
-        readout = self.reference.model.architecture.task.readout
-        if readout == "scores":
-            return fidelity.model_copy(update={"score_shift": errors[worst]})
-        if readout == "states":
-            return fidelity.model_copy(update={"cosine": 1 - errors[worst]})
 
-        own_text = "data" if "data" in texts else "built-in"
-        figures = {
-            "kl": errors[worst],
-            "top1": mean([s.same_top for s in texts[worst]]),
-            "ppl_ratio": _ratio([s.other_loss - s.source_loss for s in texts[worst]]),
-            "recall_ppl_ratio": _recall_ratio(scores),
-            "loss_before": mean([s.source_loss for s in by_text(from_uncooled)[own_text]]),
-            "loss_after": mean([s.other_loss for s in texts[own_text]]),
-        }
-        return fidelity.model_copy(update=figures)
+def fidelity_of(scores: list[Scores], from_uncooled: list[Scores], readout: str) -> Fidelity:
+    """A narrow text can flatter a fit, so each is judged apart and the worst one speaks."""
+    errors, texts = error_by_text(scores), by_text(scores)
+    worst = max(errors, key=errors.__getitem__)
+    fidelity = Fidelity(tokens=sum(len(s.error) for s in texts[worst]), by_text=errors)
+    if readout == "scores":
+        return fidelity.model_copy(update={"score_shift": errors[worst]})
+    if readout == "states":
+        return fidelity.model_copy(update={"cosine": 1 - errors[worst]})
+
+    own_text = "data" if "data" in texts else "built-in"
+    figures = {
+        "kl": errors[worst],
+        "top1": mean([s.same_top for s in texts[worst]]),
+        "ppl_ratio": _ratio([s.other_loss - s.source_loss for s in texts[worst]]),
+        "recall_ppl_ratio": _recall_ratio(scores),
+        "loss_before": mean([s.source_loss for s in by_text(from_uncooled)[own_text]]),
+        "loss_after": mean([s.other_loss for s in texts[own_text]]),
+    }
+    return fidelity.model_copy(update=figures)
 
 
 def spread_window(window: Window, architecture: Architecture) -> Window:

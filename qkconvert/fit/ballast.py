@@ -59,6 +59,7 @@ class Filled(NamedTuple):
     rows_VD: Tensor
     gain_V: Tensor
     error: float
+    headroom: float
 
 
 def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: bool, eps: float) -> list[Filled]:
@@ -80,8 +81,9 @@ def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: b
 
     chosen = []
     for side, rows_CVD, by_batch in zip(sides, rows, ballasts, strict=True):
-        choices = zip(rows_CVD, torch.cat(by_batch).unbind(1), strict=True)
-        fits = [Filled(rows_VD, *side.best_gain(ballast_TV, shared, eps)) for rows_VD, ballast_TV in choices]
+        fits = []
+        for rows_VD, ballast_TV, headroom in zip(rows_CVD, torch.cat(by_batch).unbind(1), side.headrooms, strict=True):
+            fits.append(Filled(rows_VD, *side.best_gain(ballast_TV, shared, eps), headroom))
         chosen.append(next((fit for fit in fits if fit.error <= fits[-1].error), fits[-1]))
     return chosen
 

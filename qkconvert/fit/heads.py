@@ -65,6 +65,9 @@ class Heads:
         for fresh in self._by_key_head(*(m.fresh_Hd for m in self.maps)):
             fresh[key_head, :, channels] = True
 
+    def empty_pair(self, key_head: int, pair: int) -> None:
+        self.empty(key_head, [pair, pair + self.k_KdD.shape[1] // 2])
+
     def rotate_pair(self, key_head: int, pair: int, angle: Tensor) -> None:
         """Rotate one RoPE pair of a key head and of its query heads alike, which commutes with RoPE."""
         cos, sin = angle.cos(), angle.sin()
@@ -80,7 +83,18 @@ class Heads:
         by_pair = _balancing_factor(q_KGP.mean(1, keepdim=True), k_KGP)
         longest_query = (q_KGP / by_pair**2).sum(-1, keepdim=True).amax(1, keepdim=True)
         by_head = _balancing_factor(longest_query, (k_KGP * by_pair**2).sum(-1, keepdim=True))
-        factor = (by_pair * by_head).repeat(1, 1, 2)[..., None]
+        self._move_length_to_keys(by_pair * by_head)
+
+    def balance_like(self, other: "Heads", x_TD: Tensor) -> None:
+        """Share each pair's length between q and k as `other` does."""
+        self._move_length_to_keys(self._imbalance(x_TD) / other._imbalance(x_TD))
+
+    def _imbalance(self, x_TD: Tensor) -> Tensor:
+        q_KGP, k_KGP = self.pair_squares(x_TD)
+        return _balancing_factor(q_KGP.mean(1, keepdim=True), k_KGP)
+
+    def _move_length_to_keys(self, factor_K1P: Tensor) -> None:
+        factor = factor_K1P.repeat(1, 1, 2)[..., None]
         for q, k in self._weights_and_maps():
             q /= factor
             k *= factor

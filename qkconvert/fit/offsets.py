@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .channel import measure_costs
+from .choices import Freed
 from .context import Context, rotate
 from .heads import Heads, project
 
@@ -50,7 +51,9 @@ class _Plan(NamedTuple):
     shares_G2d: Tensor | None = None  # of each query row in the pair's two new ones
 
 
-def remove_key_offsets(heads: Heads, context: Context, sample: list[Tensor]) -> list[DistanceTerm]:
+def remove_key_offsets(
+    heads: Heads, context: Context, sample: list[Tensor], wanted: list[Freed] | None = None
+) -> list[DistanceTerm]:
     """Subtract the offsets, and empty the pairs that the returned terms need. Write those once the rest is settled."""
     x_TD = torch.cat(sample)
     offsets_Kd = _find_offsets(heads, context, x_TD)
@@ -59,6 +62,10 @@ def remove_key_offsets(heads: Heads, context: Context, sample: list[Tensor]) -> 
     heads.k_KdD[..., -1] -= offsets_Kd
     costs = measure_costs(context, (context.attention_sample(heads, x) for x in sample))
     pair_cost_KP = costs.pair_KP / costs.unit_variance_K[:, None].clamp_min(1e-30)
+    if wanted is not None:  # these pairs, and no others
+        pair_cost_KP.fill_(1e9)
+        for key_head, pair, _ in wanted:
+            pair_cost_KP[key_head, pair] = -1e9
 
     terms, queries_ND = [], x_TD[:: max(1, len(x_TD) // _QUERIES)]
     for key_head, q_GdD in enumerate(heads.q_HdD.unflatten(0, (len(heads.k_KdD), -1))):
@@ -69,7 +76,7 @@ def remove_key_offsets(heads: Heads, context: Context, sample: list[Tensor]) -> 
             key = _length(plan.shares_G2d, q_GNd) ** 0.5  # so that q and k are equally long
             q_G2D = (plan.shares_G2d / key).float().to(x_TD.device) @ q_GdD
             terms.append(DistanceTerm(key_head, plan.pair, q_G2D, key))
-            heads.empty(key_head, [plan.pair, plan.pair + len(context.radians_P)])
+            heads.empty_pair(key_head, plan.pair)
     return terms
 
 

@@ -32,7 +32,8 @@ def _two_pairs_per_key_head(heads: Heads, selector: ChannelSelector) -> Channels
     """No gain can hide the ballast, so q's and k's each go in a pair where the other has only zeros."""
     pairs_K2 = selector.costs.pair_KP.argsort(dim=-1, stable=True)[:, :2]
     for key_head, pairs in enumerate(pairs_K2.tolist()):
-        heads.empty(key_head, [*pairs, *(pair + selector.costs.pair_KP.shape[1] for pair in pairs)])
+        for pair in pairs:
+            selector.free_whole(key_head, pair)
     return pairs_K2[:, 0].repeat_interleave(len(heads.q_HdD) // len(pairs_K2)).tolist(), pairs_K2[:, 1].tolist()
 
 

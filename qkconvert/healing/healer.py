@@ -97,6 +97,7 @@ class Healer:
             source=self.teacher.describe(),
             options=earlier.options if earlier else None,
             calibration=earlier.calibration if earlier else None,
+            choices=earlier.choices if earlier else [],
             added_bias=earlier.added_bias if earlier else None,
             healing=[*(earlier.healing if earlier else []), healing],
             resume=self.run.summary(),

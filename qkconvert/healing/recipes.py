@@ -18,6 +18,7 @@ _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 MAX_BYTES = 2**16
 MAX_DEPTH = 8
+MAX_BATCH_WINDOWS = 4096  # not in `Recipe`, which must open any stored one
 _UNSET = ("", "~", "null")
 _TITLE = re.compile(  # such as "My healing recipe"
     r"""
@@ -38,6 +39,9 @@ def load_recipe(recipe: str | os.PathLike[str] | None, **flags: Any) -> Recipe:
     values = {} if recipe is None else _read(os.fspath(recipe))
     refuse_newer(values.get("format_version"), str(recipe))
     from_file = Recipe.checked(f"The recipe {recipe}", **values)
+    if from_file.batch_windows > MAX_BATCH_WINDOWS:
+        cause = f"The recipe {recipe}: batch_windows is past the limit of {MAX_BATCH_WINDOWS:,}."
+        raise InputError(cause, "Lower it, and raise seq_len if a step needs more tokens.")
     given = {key: value for key, value in flags.items() if value is not None}
     return Recipe.checked(**from_file.stated() | given)
 

@@ -1,5 +1,8 @@
 """Results as rows of plain text, for the terminal and the model card."""
 
+import re
+from collections import Counter
+
 from ..families.runtimes import verdict
 from ..results.inspection import Inspection
 from ..results.plan import Plan, PlannedHealing
@@ -46,6 +49,8 @@ def fidelity_rows(result: Checked) -> Rows:
     if isinstance(result, Report) and result.added_bias:
         rows.append(_bias_row(result.added_bias, fidelity.measure.unit))
     rows += _error_rows(result)
+    if not result.layers:
+        return rows
     ratio = f"{result.ceiling_ratio:.1f} × the source's peak (median layer)"
     return [
         *rows,
@@ -61,7 +66,8 @@ def verdict_line(result: Checked) -> str:
     """For a result that didn't fail."""
     error = f"{result.fidelity.measure.title} is {result.fidelity.error:.4f}"
     if result.max_kl is None:
-        return f"Not judged: {error}, and this --init has no limit unless you give --max-kl."
+        reason = "this --init" if result.layers else "a pair that isn't a source and its untrained conversion"
+        return f"Not judged: {error}, and {reason} has no limit unless you give --max-kl."
     return f"Passed: {error}, within the limit of {result.max_kl:g}."
 
 
@@ -77,8 +83,16 @@ def verification_rows(result: Verification) -> Rows:
     return [
         *rows,
         ("Tokenizer", f"differs in {result.tokenizer_difference}" if result.tokenizer_difference else "the same"),
-        ("Other tensors", f"{len(result.changed_tensors)} changed" if result.changed_tensors else "unchanged"),
+        ("Config", f"differs in {', '.join(result.changed_settings)}" if result.changed_settings else "agrees"),
+        ("Other tensors" if result.is_conversion else "Tensors", _changed_tensors(result.changed_tensors)),
     ]
+
+
+def _changed_tensors(names: list[str]) -> str:
+    """Each kind once, with a star for the number of its layer or expert."""
+    kinds = Counter(re.sub(r"\b\d+\b", "*", name) for name in names)
+    listed = [kind if count == 1 else f"{kind} × {count}" for kind, count in kinds.items()]
+    return f"{len(names)} changed: {', '.join(listed)}" if names else "unchanged"
 
 
 def inspection_rows(inspection: Inspection) -> Rows:

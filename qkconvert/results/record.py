@@ -66,6 +66,14 @@ class Ballast(Result):
             return cls()
 
 
+class LayerChoices(Result):
+    """What the fit chose freely, which `convert --like` repeats. Each entry is a key head, a RoPE pair and an angle."""
+
+    ballast: list[tuple[int, int, int]]
+    distance_terms: list[tuple[int, int, int]]
+    headrooms: tuple[float, float]  # of q and of k
+
+
 class LayerReport(Result):
     ballast: Ballast
     ceiling: float  # no input gives a larger attention logit
@@ -83,11 +91,11 @@ class Fidelity(Result):
     """Against the source, with the weights as saved, on the held-out text that gives the worst result."""
 
     tokens: int
-    kl: float | None  # this and the next three are None for a model that predicts no tokens
-    top1: float | None
-    ppl_ratio: float | None
-    recall_ppl_ratio: float | None
-    scale_kl: float
+    kl: float | None = None  # this and the next three are None for a model that predicts no tokens
+    top1: float | None = None
+    ppl_ratio: float | None = None
+    recall_ppl_ratio: float | None = None
+    scale_kl: float | None = None  # this and `long_range` check a conversion, so other pairs of models have neither
     score_shift: float | None = None  # of a classifier or a reward model
     cosine: float | None = None  # of an embedder
     by_text: dict[str, float] = {}  # the error on each held-out text: "built-in", "data" and "pictures"
@@ -174,9 +182,10 @@ class Checked(Result):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def ceiling_ratio(self) -> float:
+    def ceiling_ratio(self) -> float | None:
         """A layer's logit ceiling over the source's peak logit there: the median of the layers."""
-        return statistics.median(layer.ceiling / max(layer.source_peak, 1e-9) for layer in self.layers)
+        ratios = [layer.ceiling / max(layer.source_peak, 1e-9) for layer in self.layers]
+        return statistics.median(ratios) if ratios else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -195,7 +204,7 @@ class Checked(Result):
             return []
         fidelity, measure = self.fidelity, self.fidelity.measure
         above = f"above the limit of {self.max_kl:g} (--max-kl)"
-        remedy = "" if self.kl is None else " `qkconvert heal` lowers it."
+        remedy = " `qkconvert heal` lowers it." if self.kl is not None and self.layers else ""
         failures = []
         if fidelity.error > self.max_kl:
             failures.append(f"{measure.title} is {fidelity.error:.3g}, {above}.{remedy}")
@@ -209,7 +218,7 @@ class Checked(Result):
                 f"Cooling to {self.cooling.max_logit:g} costs {self.cooling.cost:.3g} on held-out text, above the "
                 f"limit of {limit:g}. Give a higher --max-logit, or --max-logit none for a faithful copy."
             )
-        if fidelity.scale_kl > _MAX_SCALE_SHARE * limit:
+        if fidelity.scale_kl and fidelity.scale_kl > _MAX_SCALE_SHARE * limit:
             failures.append(
                 f"The norms don't hold: scaling q and k weights moves the outputs by {fidelity.scale_kl:.2g}. "
                 "q and k may be so short that the norm's epsilon outweighs them."
@@ -225,6 +234,7 @@ class Report(Checked):
     options: FitOptions | None  # None after healing a model that had no record
     calibration: TextUsed | None
     added_bias: AddedBias | None = None
+    choices: list[LayerChoices] = []
     healing: list[Healing] = []
     resume: Resumption | None = None
     warnings: list[str] = []

@@ -1,7 +1,7 @@
 """What `verify` found."""
 
 from .base import Result
-from .record import Checked
+from .record import RECORD_FILE, Checked
 
 
 class WorstToken(Result):
@@ -12,6 +12,9 @@ class WorstToken(Result):
 
 
 class Verification(Checked):
+    """Of a conversion and its source, whatever changed is a failure. Of any other pair it is only named."""
+
+    is_conversion: bool
     source: str
     converted: str
     bf16_noise_kl: float  # the source run in bf16 against itself in fp32, on the first windows
@@ -20,15 +23,20 @@ class Verification(Checked):
     worst_tokens: list[WorstToken]
     tokenizer_difference: str | None
     changed_settings: list[str]
-    changed_tensors: list[str]  # only those that should not have changed
+    changed_tensors: list[str]  # of a conversion, only those that should not have changed
 
     def failures(self) -> list[str]:
         failures = super().failures()
+        if not self.is_conversion:
+            return failures
         if self.tokenizer_difference:
             failures.append(f"The converted model's tokenizer differs in {self.tokenizer_difference}.")
         if self.changed_settings:
             failures.append(f"The configs disagree on {', '.join(self.changed_settings)}.")
         if changed := self.changed_tensors:
             more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
-            failures.append(f"Tensors that should be the source's have changed: {', '.join(changed[:3])}{more}.")
+            failures.append(
+                f"Tensors that should be the source's have changed: {', '.join(changed[:3])}{more}. "
+                f"If you trained it, remove its outdated {RECORD_FILE} to compare it as any other model."
+            )
         return failures

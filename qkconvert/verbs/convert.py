@@ -13,8 +13,9 @@ from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.identity import fingerprint
 from ..devices import choose_device, plain_torch
-from ..engine.choices import convert_model
+from ..engine.decisions import convert_model
 from ..engine.model import Model
+from ..engine.template import OtherConversion
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.family import RawConfig
@@ -50,6 +51,7 @@ def convert(
     headroom: float = DEFAULT_HEADROOM,
     bias: bool | None = None,
     max_logit: MaxLogit = None,
+    like: Name | None = None,
     data: Name | None = None,
     data_dtype: DataDtype | None = None,
     tokens: int | None = None,
@@ -85,12 +87,19 @@ def convert(
     opening["trust_remote_code"] = trust_remote_code
 
     with plain_torch(device):
-        checkpoint = open_checkpoint(source, "either" if options.asks_for_cap else "source", **opening)
+        checkpoint = open_checkpoint(source, "either" if options.asks_for_cap and like is None else "source", **opening)
         checkpoint = checkpoint.for_dry_run() if dry_run else checkpoint
-        path = check_out(out, *checkpoint.folders, options.data, overwrite=overwrite)
+        inputs, template = checkpoint.folders, None
+        if like is not None:
+            other = open_checkpoint(like, "converted", trust_remote_code=trust_remote_code)
+            template = OtherConversion.checked(other, checkpoint)
+            inputs, options = inputs + other.folders, template.options_for(checkpoint.architecture, options)
+        path = check_out(out, *inputs, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
         healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options) if healing else None
-        work = _Work(checkpoint, options, corpus, device, healing_plan, str(out), allow_state_loss, param_names)
+        work = _Work(
+            checkpoint, options, corpus, device, healing_plan, str(out), allow_state_loss, param_names, template
+        )
 
         plan = work.plan(path).model_copy(update={"healing": healing_plan and healing_plan.training})
         for warning in plan.warnings:
@@ -122,6 +131,7 @@ class _Work:
     out: str  # as it was given
     allows_state_loss: bool
     param_names: Name | None
+    like: OtherConversion | None
 
     @cached_property
     def fields(self) -> RawConfig:
@@ -160,9 +170,10 @@ class _Work:
     def job(self, healing_plan: HealingPlan | None) -> Job:
         source, options = self.source, self.options.model_dump(exclude_defaults=True, exclude={"max_kl"})
         weights = [fingerprint(source.tensors)] if healing_plan else [source.file_stamps(), source.describe().digest]
+        like = {"model given as --like": self.like.fingerprint()} if self.like else {}
         return Job(
             heals=healing_plan is not None,
-            models={"source": weights, "source's config": source.raw_config},
+            models={"source": weights, "source's config": source.raw_config} | like,
             asked={"options": options} | (healing_plan.asked if healing_plan else {}),
             resolved={"options": options, "text": self.corpus.used().digest}
             | (healing_plan.resolved if healing_plan else {}),
@@ -179,6 +190,7 @@ class _Work:
             self.options,
             stage.state,
             is_training=self.run.exists,
+            like=self.like,
         )
         run = self.run_into(resolve(converted.fields))
         report = converted.report.model_copy(update={"warnings": warnings, "resume": run.summary()})

@@ -1,11 +1,15 @@
-"""Open the source that a converted model is to be compared with."""
+"""Open two models that are to be compared, such as a converted model and its source."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
-from ..engine.comparison import recorded_cooling
+from ..checkpoint.adapter import open_adapter
+from ..checkpoint.folder import Checkpoint, Name, Role, open_checkpoint
+from ..checkpoint.location import locate
+from ..checkpoint.tokenizer import tokenizer_files
+from ..engine.comparison import changed_settings, changed_tensors, recorded_cooling
+from ..engine.distance import check_comparable
 from ..errors import InputError
 from ..output.sources import remembered_sources
 from ..results.record import Report
@@ -13,11 +17,52 @@ from ..results.record import Report
 
 def open_source_of(converted: Checkpoint, record: Report | None, source: Name, **opening: Any) -> Checkpoint:
     """A tokenizer or a config that the conversion borrowed is borrowed again, unless `opening` names another."""
+    role: Role = "either" if recorded_cooling(converted) else "source"
+    return open_checkpoint(source, role, **_with_borrowed(converted, record, opening)).as_source_of(converted)
+
+
+class Pair(NamedTuple):
+    first: Checkpoint
+    second: Checkpoint
+    is_conversion: bool  # the second was converted from the first, and has had no training but healing
+
+
+def open_pair(first: Name, second: Name, **opening: Any) -> Pair:
+    """Any two models, with their weights fetched. A second one that has no tokenizer takes the first's."""
+    has_tokenizer = tokenizer_files(locate(second), trust_remote_code=False) or open_adapter(locate(second), False)
+    tokenizer = None if has_tokenizer else opening.get("tokenizer") or first
+    other = open_checkpoint(second, "any", tokenizer=tokenizer, trust_remote_code=opening["trust_remote_code"])
+    is_converted = other.architecture.is_target and not other.adapter
+    record = other.record() if is_converted else None
+    one = open_checkpoint(first, "any", **_with_borrowed(other, record, opening))
+    check_comparable(one, other)
+
+    is_convertible = one.architecture.family.target or one.architecture.is_target
+    if is_converted and is_convertible:
+        source, other = one.as_source_of(other).fetched(), other.fetched()
+        is_source = source.describe().digest == record.source.digest if record else _looks_converted(source, other)
+        if is_source:
+            return Pair(source, other, is_conversion=True)
+    return Pair(one.fetched(), other.fetched(), is_conversion=False)
+
+
+def _looks_converted(source: Checkpoint, other: Checkpoint) -> bool:
+    """For a model without a record, such as one that was patched and saved."""
+    if source.architecture.is_target and recorded_cooling(other) in (None, recorded_cooling(source)):
+        return False
+    try:
+        changed_settings(source, other)
+    except InputError:  # they differ in shape
+        return False
+    return next(changed_tensors(source, other), None) is None
+
+
+def _with_borrowed(converted: Checkpoint, record: Report | None, opening: dict[str, Any]) -> dict[str, Any]:
+    opening = dict(opening)
     for part in ("tokenizer", "config"):
         if opening.get(part) is None and record and getattr(record.source, part):
             opening[part] = next(iter(_places(converted, record, part)), None)
-    opened = open_checkpoint(source, "either" if recorded_cooling(converted) else "source", **opening)
-    return opened.as_source_of(converted)
+    return opening
 
 
 def open_recorded_source(converted: Checkpoint, record: Report, **opening: Any) -> Checkpoint:

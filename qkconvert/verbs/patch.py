@@ -15,9 +15,9 @@ from ..checkpoint.folder import Name, check_vocabulary
 from ..checkpoint.identity import describe
 from ..checkpoint.tensors import LiveTensors, Translated
 from ..devices import choose_device, plain_torch
-from ..engine.choices import convert_model
 from ..engine.conversion import Converted
 from ..engine.converted_layers import ConvertedLayers
+from ..engine.decisions import convert_model
 from ..engine.model import Model
 from ..families.architecture import Architecture
 from ..files import scratch_folder

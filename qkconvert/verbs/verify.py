@@ -1,4 +1,4 @@
-"""Judge a converted model against its source."""
+"""Judge a converted model against its source, or compare any two models."""
 
 import itertools
 from pathlib import Path
@@ -6,20 +6,22 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
+from ..checkpoint.folder import Checkpoint, Name
 from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors, changed_token_ids, compare
+from ..engine.distance import different_settings, different_tensors, distance
 from ..engine.model import Layer, Model
 from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
 from ..files import scratch_folder
 from ..images.selection import selector_for
 from ..options import DataDtype, TextOptions
+from ..results.record import Checked
 from ..results.verification import Verification, WorstToken
 from ..text.selection import WINDOW
 from ..text.windows import Window
-from .pairs import open_source_of
+from .pairs import open_pair
 
 _NOISE_WINDOWS = 2  # bf16 is slow on many CPUs
 _WORST_TOKENS, _CONTEXT_TOKENS = 5, 12
@@ -42,22 +44,29 @@ def verify(
 ) -> Verification:
     """Compare `converted` with `source`, a layer at a time. The arguments are the command's flags.
 
-    `passed` is false if KL is above `max_kl`, or if the tokenizer, the config or a tensor changed that shouldn't have.
+    For an untrained conversion of `source`, `passed` is false if KL is above `max_kl`, or if the tokenizer, the config
+    or a tensor changed that shouldn't have. Any other pair with one vocabulary is held only to a given `max_kl`.
     """
     options = TextOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, seq_len=seq_len, max_kl=max_kl)
     device = choose_device(device)
     opening = {"revision": revision, "tokenizer": tokenizer, "config": config, "trust_remote_code": trust_remote_code}
     with plain_torch(device), scratch_folder() as scratch:
-        model = open_checkpoint(converted, "converted", trust_remote_code=trust_remote_code)
-        original = open_source_of(model, model.record(), source, **opening)
-        settings = changed_settings(original, model) + changed_token_ids(original, model)
+        original, model, is_conversion = open_pair(source, converted, **opening)
         windows = selector_for(original, options).for_evaluation()
-        original, model = original.fetched(), model.fetched()
+        if is_conversion:
+            settings = changed_settings(original, model) + changed_token_ids(original, model)
+            checked, scores = compare(original, model, windows, options, scratch, device)
+            tensors = changed_tensors(original, model)
+        else:
+            settings = different_settings(original, model)
+            fidelity, scores = distance(original, model, windows, scratch, device)
+            checked = Checked(fidelity=fidelity, layers=[], max_kl=options.max_kl)
+            tensors = different_tensors(original, model)
 
-        checked, scores = compare(original, model, windows, options, scratch, device)
         kinds = sorted({s.window.kind for s in scores})
         verification = Verification(
             **dict(checked),
+            is_conversion=is_conversion,
             source=original.name,
             converted=model.name,
             bf16_noise_kl=_bf16_noise(original, [s.window for s in scores[:_NOISE_WINDOWS]], scratch, device),
@@ -66,7 +75,7 @@ def verify(
             worst_tokens=_worst_tokens(scores, original.tokenizer),
             tokenizer_difference=tokenizer_difference(original.tokenizer, model.tokenizer),
             changed_settings=settings,
-            changed_tensors=list(changed_tensors(original, model)),
+            changed_tensors=list(tensors),
         )
     for checkpoint in (original, model):
         checkpoint.check_unchanged()

@@ -17,12 +17,13 @@ from ..text.selection import Corpus
 from .cap_sweep import lowest_free_cap, sweep_caps
 from .conversion import Conversion, Converted, Exploded, NeedsBias, Settings
 from .model import Model
+from .template import OtherConversion
 from .walk import forget_progress
 
-_FILE = "choices.json"
+_FILE = "decisions.json"
 
 
-class _Choices(Result):
+class _Decisions(Result):
     cap: float | None
     added_bias: AddedBias | None = None
 
@@ -36,6 +37,7 @@ def convert_model(
     scratch: Path,
     *,
     is_training: bool,
+    like: OtherConversion | None = None,
 ) -> Converted:
     """It carries on from whatever `scratch` has on record. `is_training` means that a run will resume from it."""
 
@@ -53,31 +55,32 @@ def convert_model(
         with_bias = asked_fields
 
     if (scratch / _FILE).exists():
-        choices = _Choices.model_validate_json((scratch / _FILE).read_bytes())
+        decisions = _Decisions.model_validate_json((scratch / _FILE).read_bytes())
     elif options.max_logit == "auto":
-        choices = _Choices(cap=best_cap())
+        decisions = _Decisions(cap=best_cap())
     else:
-        choices = _Choices(cap=None if options.max_logit == "none" else options.max_logit)
+        decisions = _Decisions(cap=None if options.max_logit == "none" else options.max_logit)
 
     while True:
         with replacing(scratch / _FILE) as file:
-            file.write_text(choices.model_dump_json())
-        chosen_fields = with_bias if choices.added_bias else asked_fields
+            file.write_text(decisions.model_dump_json())
+        chosen_fields = with_bias if decisions.added_bias else asked_fields
         settings = Settings(
             fields=chosen_fields,
-            cap=choices.cap,
+            cap=decisions.cap,
             stops_if_exploded=is_training,
             stops_for_bias=chosen_fields != with_bias,
+            like=like,
         )
         try:
-            return Conversion(source, corpus, options, settings, scratch).run(origin, choices.added_bias)
+            return Conversion(source, corpus, options, settings, scratch).run(origin, decisions.added_bias)
         except Exploded as found:
             say(f"The logits of layer {found.layer} have exploded. Choosing a cap, as --max-logit auto does.")
             needs_cap = True
         except NeedsBias as found:
             say("Without biases the conversion would fail its check. Adding them, as --bias does.")
-            needs_cap, choices = False, choices.model_copy(update={"added_bias": found.reason})
+            needs_cap, decisions = False, decisions.model_copy(update={"added_bias": found.reason})
         # Not in the handlers, whose tracebacks still hold the abandoned pass's layer and hidden states.
         forget_progress(scratch)
         if needs_cap:
-            choices = choices.model_copy(update={"cap": best_cap()})
+            decisions = decisions.model_copy(update={"cap": best_cap()})
