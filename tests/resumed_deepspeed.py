@@ -29,6 +29,7 @@ IN_JSON = {"optimizer": ADAMW, "scheduler": {"type": "WarmupDecayLR", "params": 
 GATHERED = {"stage3_gather_16bit_weights_on_model_save": True}
 ROUND_ROBIN = {"round_robin_gradients": True}
 MUON = IN_JSON | {"optimizer": {"type": "Muon", "params": {"lr": LEARNING_RATE, "torch_adam": True}}}
+OWN_ADAM = IN_JSON | {"optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.0}}}
 CPU = {"device": "cpu"}
 OFFLOAD = {"offload_optimizer": CPU}
 TIED = {"tie_word_embeddings": True}
@@ -71,6 +72,9 @@ RUNS = {
     "has-qk-norm": Run(3, "bf16", has_qk_norm=True, options={"max_logit": 10}),
     "offload2": Run(2, "bf16", zero=OFFLOAD, json={"zero_force_ds_cpu_optimizer": False}),
     "offload3": Run(3, "bf16", zero=OFFLOAD | {"offload_param": CPU}, json={"zero_force_ds_cpu_optimizer": False}),
+    # DeepSpeed compiles these two optimizers first.
+    "cpu-adam": Run(3, "bf16", zero=OFFLOAD, json=OWN_ADAM),
+    "fused-adam": Run(2, "bf16", json=OWN_ADAM),
     "round-robin": Run(2, zero=ROUND_ROBIN),
     "muon2": Run(2, "bf16", "engine", json=MUON),
     "muon3": Run(3, "bf16", "engine", zero={"reduce_scatter": False}, json=MUON),
