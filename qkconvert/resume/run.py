@@ -18,7 +18,7 @@ from .carry import Carry, Hints
 from .contents import TRAINER_STATE, Contents
 from .formats import Format
 from .formats.saves import UNKNOWN_COPY, Saves
-from .formats.zero import Zero
+from .formats.zero.checkpoint import Zero
 from .param_mapping import ParamMapping
 from .script import Script
 from .weights import read_state_dict, write_for_accelerate

@@ -1,5 +1,6 @@
 """One DeepSpeed save as whole, named tensors, which stay on disk until they are loaded."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...errors import InputError, first_line
@@ -13,6 +14,7 @@ from .partitions import Flat, Layout, Overlapping, Partitioning, Shapes, Striped
 from .settings import find_partitioning, joined
 from .unpartitioned import unpartitioned_masters, unpartitioned_state
 
+_Unpack = Callable[[ParamState], ParamState]
 _PARALLELISM = {"tp_degree": "tensor parallelism", "pp_degree": "pipeline parallelism"}
 
 
@@ -38,6 +40,7 @@ class Group(NamedTuple):
     settings: dict[str, Any]
     shapes: Shapes  # in the optimizer's order
     flats: dict[int, Flat]  # by their numbers in the optimizer
+    is_overlapping: bool = False  # its state has that layout, and not the flat tensor's own
 
 
 class ZeroCheckpoint:
@@ -65,7 +68,8 @@ class ZeroCheckpoint:
                 weights[alias] = weights[name]
         return weights
 
-    def training_state(self) -> TrainingState:
+    def training_state(self, unpack: _Unpack) -> TrainingState:
+        """`unpack` gives a partition's state with one value for each weight, if it is stored in another way."""
         if self.is_stage_0:
             return unpartitioned_state(self.models[0])
         if not self.shards:
@@ -73,7 +77,7 @@ class ZeroCheckpoint:
         groups, states = [], dict[Key, ParamState]()
         for group in self.groups:
             groups.append(ParamGroup(group.settings, list(group.shapes), list(group.shapes)))
-            states |= self._states(group)
+            states |= self._states(group, unpack)
         return TrainingState([OptimizerState(groups, states)], self._masters())
 
     def _open(self) -> None:
@@ -135,7 +139,8 @@ class ZeroCheckpoint:
             if [list(flat.shapes) for flat in flats] != list(map(list, saved)):
                 raise self._unsupported("sub-groups that its sub_group_size doesn't give")
             settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-            self.groups.append(Group(settings, shapes, dict(zip(group["params"], flats, strict=True))))
+            numbered = dict(zip(group["params"], flats, strict=True))
+            self.groups.append(Group(settings, shapes, numbered, self._is_overlapping(settings, numbered)))
         for rank, shard in enumerate(self.shards):
             for index, flat in self._flats().items():
                 if shard.masters[index].numel not in (flat.length, flat.length - flat.padding(rank)):
@@ -171,18 +176,18 @@ class ZeroCheckpoint:
             frozen[name] = flat.gather(name, partitions)
         return frozen
 
-    def is_overlapping(self, group: Group) -> bool:
-        """Whether a group's state is laid out as Muon's, which it is in stages 1 and 2 unless it is offloaded."""
-        if self.is_stage_3 or not group.settings.get("use_muon"):
+    def _is_overlapping(self, settings: dict[str, Any], flats: dict[int, Flat]) -> bool:
+        """Muon's state is, in stages 1 and 2, unless it is offloaded."""
+        if self.is_stage_3 or not settings.get("use_muon"):
             return False
-        [(index, flat)] = group.flats.items()
+        [(index, flat)] = flats.items()
         return _fits(Overlapping(flat), [shard.state_of(index) for shard in self.shards])
 
-    def _states(self, group: Group) -> dict[Key, ParamState]:
+    def _states(self, group: Group, unpack: _Unpack) -> dict[Key, ParamState]:
         states: dict[Key, ParamState] = {}
         for index, flat in group.flats.items():
-            layout = Overlapping(flat) if self.is_overlapping(group) else flat
-            by_rank = [shard.state_of(index) for shard in self.shards]
+            layout = Overlapping(flat) if group.is_overlapping else flat
+            by_rank = [unpack(shard.state_of(index)) for shard in self.shards]
             if not _fits(layout, by_rank):
                 keys = ", ".join(map(str, by_rank[0]))
                 raise CannotCarry(f"its state ({keys}) has no value for each weight, so ZeRO's can't be cut again")
