@@ -80,6 +80,7 @@ RUNS = {
     "muon3": Run(3, "bf16", "engine", zero={"reduce_scatter": False}, json=MUON),
     "8-bit": Run(2, "bf16", optim="adamw_bnb_8bit"),
     "8-bit-shifted": Run(3, family="phi3", model={"hidden_size": 48}, optim="adamw_bnb_8bit", options={"bias": True}),
+    "adafactor": Run(2, optim="adafactor"),
     "zero0": Run(0),
     "zero0-bf16": Run(0, "bf16", model=TIED, frozen=r"layers\.0\."),
 }

@@ -34,7 +34,8 @@ class Factored(Packing):
 
     def pack(self, entries: ParamState, like: ParamState) -> ParamState:
         packed = dict(entries)
-        if len(entries[self.whole].shape) > 1:
+        is_flattened = self.whole in like and len(like[self.whole].shape) > 1  # ZeRO shows the optimizer no matrix
+        if len(entries[self.whole].shape) > 1 and not is_flattened:
             whole = packed.pop(self.whole)
             packed[self.rows] = self._means(whole, -1)
             packed[self.columns] = self._means(whole, -2)
