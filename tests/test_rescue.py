@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import shutil
 from pathlib import Path
 
+import killing
 import loops
 import numpy as np
 import pytest
@@ -189,3 +191,24 @@ def test_a_run_whose_gains_have_grown_is_rescued_again(run, out, tmp_path):
     again = qkconvert.rescue(tmp_path / "second", tmp_path / "third", tokens=tiny.TOKENS)
     assert again.peak_before > 200 > again.ceiling
     assert resuming.run_printed(again.resume.script, tmp_path / "second", max_steps=6) == [6]
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_moment_leaves_the_run_whole_and_the_same_bytes_come_after(run, out):
+    options = {"tokens": tiny.TOKENS, "max_logit": 30, "bias": True}
+    before = tiny.contents(run)
+    calls = killing.run("rescue", run, out, **options)
+    expected = tiny.contents(out)
+    late = [calls - back for back in (5, 200, 3000, 9000, 15000)]  # while the state and the model are written
+    for moment in [*late, *random.Random(0).sample(range(1, calls), 3)]:
+        shutil.rmtree(out)
+        killing.run("rescue", run, out, kill_at=moment, **options)
+        if (out / "checkpoint-3").exists():
+            assert tiny.contents(out / "checkpoint-3").items() == {
+                (name.removeprefix("checkpoint-3/"), content)
+                for name, content in expected.items()
+                if name.startswith("checkpoint-3/")
+            }
+        killing.run("rescue", run, out, overwrite=(out / "model").exists(), **options)
+        assert tiny.contents(out) == expected
+        assert tiny.contents(run) == before

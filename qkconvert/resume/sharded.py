@@ -3,11 +3,11 @@
 torch's own writer holds all of a file's tensors at once, and stamps each save with its path and a random id.
 """
 
-import io
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 
@@ -37,7 +37,7 @@ def write_sharded(content: dict[str, Any], folder: Path, layout: Layout) -> None
                 continue
             chunks = []
             for rank, (offsets, rows) in enumerate(_chunks(value, layout.chunks)):
-                chunks.append(dcp.ChunkStorageMetadata(offsets, rows.shape))
+                chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(rows.shape)))
                 places[dcp.MetadataIndex(name, offsets, rank)] = _append(rows, folder, rank)
             entries[name] = dcp.TensorStorageMetadata(
                 dcp.TensorProperties(value.dtype), torch.Size(value.shape), chunks
@@ -60,21 +60,41 @@ def _flattened(value: Any, keys: Keys, layout: Layout) -> Iterator[tuple[Keys, A
         yield keys, value
 
 
-def _chunks(tensor: Lazy, count: int) -> Iterator[tuple[torch.Size, torch.Tensor]]:
+def _chunks(tensor: Lazy, count: int) -> Iterator[tuple[torch.Size, Lazy]]:
     """Each block of rows, after its offsets."""
-    whole = tensor.reshape(tensor.shape).load()  # which also holds it to its stated shape and dtype
-    if whole.ndim < 2 or not whole.numel():
-        yield torch.Size([0] * whole.ndim), whole
+    if len(tensor.shape) < 2 or not tensor.numel:
+        yield torch.Size([0] * len(tensor.shape)), tensor
         return
-    rows = math.ceil(len(whole) / count)
-    for start in range(0, len(whole), rows):
-        yield torch.Size([start] + [0] * (whole.ndim - 1)), whole[start : start + rows]
+    rows, *others = tensor.shape
+    if not tensor.stream:  # or it would be computed again for each block
+        tensor = Lazy.of(next(tensor.pieces()))
+    width, step = math.prod(others), math.ceil(rows / count)
+    for start in range(0, rows, step):
+        stop = min(start + step, rows)
+        block = tensor.flat(start * width, stop * width).reshape([stop - start, *others])
+        yield torch.Size([start] + [0] * len(others)), block
 
 
 def _append(value: Any, folder: Path, rank: int) -> Record:
     """Adds one torch.save to a rank's file, and returns where it lies."""
-    archive, name = io.BytesIO(), f"__{rank}_0.distcp"
-    write_archive(value, archive)
-    with (folder / name).open("ab") as file:
-        place = {"relative_path": name, "offset": file.tell(), "length": file.write(archive.getbuffer())}
+    path = folder / f"__{rank}_0.distcp"
+    path.touch()
+    with path.open("rb+") as file:
+        tail = _Tail(file)
+        write_archive(value, cast(IO[bytes], tail))
+        place = {"relative_path": path.name, "offset": tail.start, "length": tail.tell()}
     return Record(_STORAGE_INFO, state=place)
+
+
+class _Tail:
+    """The end of a file, as if it were a file of its own. A zip archive counts its offsets from its start."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.start = file, file.seek(0, os.SEEK_END)
+        self.write, self.flush = file.write, file.flush
+
+    def tell(self) -> int:
+        return self._file.tell() - self.start
+
+    def seek(self, offset: int) -> None:
+        self._file.seek(self.start + offset)
