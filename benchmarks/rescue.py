@@ -2,9 +2,9 @@
 
     python benchmarks/rescue.py ROWS.jsonl --work DIR [--seeds 0 1 2] [--variants alone auto]
 
-transformers' Trainer makes a byte-level Llama sick with a rate that is far too high. Its checkpoint is then changed in
-each way below, and resumed. The same run is also converted early, while it is healthy. A seed takes about ten minutes
-on one core. Finished runs are kept in DIR, so the command can be stopped and extended.
+transformers' Trainer trains a 4-layer byte-level Llama, whose logits explode at a learning rate of 4e-2. Its checkpoint
+is then changed in each way below, and resumed. The same run is also converted early, while it is healthy. A seed takes
+about ten minutes on one core. Finished runs are kept in DIR, so the command can be stopped and extended.
 """
 
 import argparse
@@ -24,29 +24,33 @@ from transformers.masking_utils import sdpa_mask
 
 import qkconvert
 
-CALM_RATE, HIGH_LEARNING_RATE, WARM_UP = 3e-3, 4e-2, 20
-HEALTHY, HOT, DIVERGED, DECAY, END = 350, 700, 900, 1000, 1150  # steps
+LOW_LEARNING_RATE, HIGH_LEARNING_RATE, WARM_UP = 3e-3, 4e-2, 20
+HEALTHY, RAISED, DIVERGED, DECAY, END = 350, 700, 900, 1000, 1150  # steps
 CLIP, EARLY_STEPS, PEAK_EVERY = 50, 20, 10
 
 VARIANTS = {  # label, style of line, and the arguments of `convert`
     "alone": ("left alone", "C3", None),
-    "default": ("default conversion", ":C1", {}),
+    "faithful": ("--max-logit none", ":C1", {"max_logit": "none"}),
     "clip": (f"QK-Clip at {CLIP}", ":C4", None),
     "fresh": ("fresh norms (--init ones)", ":C2", {"init": "ones"}),
     "auto": ("--max-logit auto", "C0", {"max_logit": "auto"}),
 }
 
 
-def rate(step):
-    if step < HOT:
-        return CALM_RATE * min(1, (step + 1) / WARM_UP)
+def learning_rate(step):
+    if step < RAISED:
+        return LOW_LEARNING_RATE * min(1, (step + 1) / WARM_UP)
     return HIGH_LEARNING_RATE * min(1, (END - step) / (END - DECAY))
+
+
+def share_of_peak(step):
+    return learning_rate(step) / HIGH_LEARNING_RATE
 
 
 class ScheduledTrainer(Trainer):
     def create_scheduler(self, num_training_steps, optimizer=None):
         if self.lr_scheduler is None:  # DeepSpeed asks early, with an optimizer of its own
-            self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda step: rate(step) / HIGH_LEARNING_RATE)
+            self.lr_scheduler = LambdaLR(optimizer or self.optimizer, share_of_peak)
         return self.lr_scheduler
 
 
@@ -91,7 +95,7 @@ class Recorder(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         step = state.global_step
         if step % PEAK_EVERY == 0:
-            self.measure(model, step, in_full=step in (HOT, self.stop))
+            self.measure(model, step, in_full=step in (RAISED, self.stop))
         control.should_save = self.stop == DIVERGED and step in (HEALTHY, DIVERGED)
         control.should_training_stop = step == self.stop
 
@@ -193,7 +197,7 @@ def print_tables(starts, diverged, healthy):
     gaps = (torch.tensor(early_losses(new, HEALTHY)) - torch.tensor(early_losses(old, HEALTHY)) for old, new in pairs)
     print(f"\nConverted at step {HEALTHY}, the most that one of the next 20 batches lost: {cell(map(max, gaps))}")
     for name, runs in (("left alone", starts), ("converted", healthy)):
-        print(f"Held-out loss at step {HOT}, {name}: {cell(run['held_out'][HOT] for run in runs)}")
+        print(f"Held-out loss at step {RAISED}, {name}: {cell(run['held_out'][RAISED] for run in runs)}")
 
 
 def early_losses(run, start):
@@ -217,7 +221,7 @@ def plot(starts, diverged, healthy, path):
         draw(runs, VARIANTS[variant][1], VARIANTS[variant][0])
     draw(healthy, "--k", "converted while healthy")
     for axes in (loss_axes, peak_axes):
-        for step, event in ((HOT, "rate raised"), (DIVERGED, "rescue")):
+        for step, event in ((RAISED, "learning rate raised"), (DIVERGED, "rescue")):
             axes.axvline(step, color="0.8", linewidth=0.8, zorder=0)
             axes.text(step, 1.01, event, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color="0.4")
     loss_axes.set(xlabel="step", ylabel="training loss", xlim=(250, END), ylim=(1.8, 3.4))
@@ -241,7 +245,7 @@ def main():
     prepare_text(options.rows, work)
     starts = [explode_logits(work, seed) for seed in seeds]
     diverged = {variant: [resume(work, seed, variant) for seed in seeds] for variant in options.variants}
-    healthy = [resume(work, seed, "default", HEALTHY, HOT) for seed in seeds]
+    healthy = [resume(work, seed, "faithful", HEALTHY, RAISED) for seed in seeds]
     print_tables(starts, diverged, healthy)
     plot(starts, diverged, healthy, work / "rescue.png")
 

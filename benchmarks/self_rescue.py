@@ -19,7 +19,7 @@ from pathlib import Path
 import accelerate
 import torch
 import transformers
-from rescue import END, HOT, held_out_batches, new_model, peak_logit, trainer_for
+from rescue import END, RAISED, held_out_batches, new_model, peak_logit, trainer_for
 from safetensors.torch import load_file, save_file
 from stability import BATCH, prepare_text
 from torch.distributed.tensor import DTensor
@@ -117,7 +117,7 @@ def compare(work, seed, setups):
     print(f"seed {seed}, left alone: {describe(work, alone)}", flush=True)
     for setup in setups:
         is_live = setup in ("one", "ddp")
-        out = run_to_the_end(work, setup, seed, setup, alone / f"checkpoint-{HOT}" if is_live else None)
+        out = run_to_the_end(work, setup, seed, setup, alone / f"checkpoint-{RAISED}" if is_live else None)
         findings = [describe(work, out)]
         if setup == "ddp":
             findings.append(f"replicas equal: {are_equal(final_weights(out, 0), final_weights(out, 1))}")

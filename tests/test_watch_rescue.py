@@ -110,6 +110,20 @@ def test_a_restart_from_before_the_rescue_is_rescued_again(whole, tmp_path):
     assert rescues(again) == [4]
 
 
+def test_an_interrupted_trainer_does_not_resume_from_before_its_rescue(tmp_path):
+    class Interruption(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 4:
+                raise KeyboardInterrupt
+
+    trainer = script(tmp_path, save_only_model=True)  # or the old optimizer's state would fail to load first
+    trainer.add_callback(Interruption)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    with pytest.raises(qkconvert.InputError, match="checkpoint-2 is from before the conversion"):
+        trainer.train(resume_from_checkpoint=True)
+
+
 def test_a_restart_that_cannot_be_arranged_names_the_line_to_change(whole, tmp_path):
     model = calm()
     model.model.layers[0].mlp = torch.nn.Sequential(model.model.layers[0].mlp)
@@ -124,6 +138,25 @@ def test_a_restart_loads_every_weight_of_other_families(tmp_path, family):
     assert rescues(first) == [4]
     assert_same_weights(again.model, first.model)
     assert not any(bias.any() for name, bias in again.model.named_parameters() if name.endswith("o_proj.bias"))
+
+
+def with_frozen_norms():
+    model = calm()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("norm" not in name)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "optimizer"),
+    [(calm, lambda model: torch.optim.AdamW(model.parameters(), lr=1e-4)), (with_frozen_norms, None)],
+    ids=["own-optimizer", "frozen-norms"],
+)
+def test_a_restart_rebuilds_the_groups_that_were_saved(tmp_path, build, optimizer):
+    first = run(tmp_path, build(), optimizer=optimizer, max_steps=6)
+    again = run(tmp_path, build(), optimizer=optimizer, max_steps=6, resume=str(tmp_path / "checkpoint-4"))
+    assert rescues(first) == [4]
+    assert_same_weights(again.model, first.model)
 
 
 def test_gains_that_grow_too_far_are_cooled_again(tmp_path):

@@ -18,7 +18,7 @@ from ..families.names import is_gain, is_output_bias, saved_beside
 from ..progress import warn
 from .carry import Carry
 from .finite import check_finite
-from .groups import training_of
+from .groups import regroup, training_of
 from .param_mapping import ParamMapping
 
 _WITHOUT = "Leave out optimizer=, and build a new one after patching."
@@ -65,6 +65,21 @@ class LiveOptimizer:
             for parameter, name in self._names.items():
                 if name not in self._outside:
                     parameter.grad = None  # of the old model
+
+        return attach
+
+    def prepare_groups(self, source: Architecture, target: Architecture) -> Callable[[nn.Module], None]:
+        """As `prepare`, for optimizers that will load a converted model's state and so need only its groups."""
+        mapping = ParamMapping(source, target)
+        settings = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        old = [[self._names[parameter] for parameter in group["params"]] for group in settings]
+        new = iter(regroup(old, settings, mapping))
+
+        def attach(model: nn.Module) -> None:
+            parameters: dict[str, Any] = dict(model.named_parameters()) | self._outside
+            for optimizer in self.optimizers:
+                groups = [ParamGroup({}, [], next(new)) for _ in optimizer.param_groups]
+                self._refill(optimizer, OptimizerState(groups, {}), parameters, mapping)
 
         return attach
 

@@ -23,7 +23,7 @@ from ..families.architecture import Architecture
 from ..files import scratch_folder
 from ..images.selection import select
 from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxLogit, Style
-from ..progress import warn
+from ..progress import say, warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer
 from ..text.selection import Corpus
@@ -67,6 +67,9 @@ def patch(
         return select(tokenizer, architecture, options, lambda: origins(module, tokenizer), processor).for_fit()
 
     wrappers = ddp_wrappers(module)
+    if wrappers:
+        say("The model is under DDP, so patch waits until every process has called it.")
+        torch.distributed.barrier()  # under the run's own timeout, in case one never does
     with all_processes() if wrappers else nullcontext(Processes()) as processes:
         report = convert_live(module, architecture, options, choose_text, optimizer, processes, device)
     if not report.failures():

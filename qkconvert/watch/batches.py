@@ -35,10 +35,11 @@ class RecentBatches:
         if call.args:
             inputs["input_ids"] = call.args[0]
         batch = {name: inputs[name] for name in ID_COLUMNS if isinstance(inputs.get(name), Tensor)}
+        batch = {name: tensor for name, tensor in batch.items() if tensor.ndim <= 2}  # not a whole attention matrix
         has_images = any(name.startswith("pixel_values") and value is not None for name, value in inputs.items())
         if "input_ids" not in batch or batch["input_ids"].is_floating_point() or has_images:
             return
-        self._batches.appendleft({name: tensor.clone() for name, tensor in batch.items() if tensor.ndim <= 2})
+        self._batches.appendleft({name: tensor.clone() for name, tensor in batch.items()})
         self._tokens += batch["input_ids"].numel()
         while self._tokens - self._batches[-1]["input_ids"].numel() > _PADDING_ALLOWANCE * self._wanted:
             self._tokens -= self._batches.pop()["input_ids"].numel()

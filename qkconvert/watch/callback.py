@@ -96,6 +96,7 @@ class LogitWatch(TrainerCallback, ExportableState):
         training = calling_training()
         if training is None:
             raise InputError("LogitWatch's events are for transformers' Trainer.", "Use start and step instead.")
+        _refuse_traps(training)  # `state` passes over a Trainer that was interrupted and now trains again
         self._stop()
         self._trainer = training.trainer
         self._run = WatchedRun(self._trainer.model_wrapped, kwargs["optimizer"], self.every, state.log_history)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .parts import decoder, is_sharded, unwrapped
+from .parts import decoder, device_of, is_sharded, unwrapped
 from .replay import Call
 
 
@@ -36,7 +36,7 @@ class NextCall:
         has_inputs = any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
         is_redirected = any(isinstance(value, nn.Module) for value in args)  # as TRL runs a loss inside the wrapper
         if has_inputs and not is_redirected and torch.is_grad_enabled():  # not sampling, nor a reference model's pass
-            self._call = Call(module, args, dict(kwargs))
+            self._call = Call(module, args, dict(kwargs), _autocast_in_force(module))
             self._remove_hooks()  # before any compiled code runs
 
     def _at_inner(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -48,8 +48,13 @@ class NextCall:
         kwargs = dict(call.kwargs)
         if "logits_to_keep" in inspect.signature(unwrapped(self._model).forward).parameters:
             kwargs["logits_to_keep"] = 1
-        return Call(self._model, call.args, kwargs)
+        return call._replace(module=self._model, kwargs=kwargs)
 
     def _remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+
+def _autocast_in_force(module: nn.Module) -> torch.autocast | None:
+    device = device_of(module).type
+    return torch.autocast(device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None

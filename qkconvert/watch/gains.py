@@ -15,7 +15,7 @@ def gain_warnings(model: nn.Module, optimizers: Sequence[Any]) -> list[str]:
     if not is_converted(model):
         return []
     trained = {name: each for name, each in decoder(model).named_parameters() if each.requires_grad}
-    groups = {}  # DeepSpeed's hold fp32 copies, so none of the model's parameters is found there
+    groups: dict[Tensor, dict[str, Any]] = {}  # under DeepSpeed they hold fp32 copies, and none of these
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             groups |= dict.fromkeys(group["params"], group)

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    autocast: torch.autocast | None = None  # that it was made under
 
 
 class Peak(NamedTuple):
@@ -64,6 +65,8 @@ def _replay(call: Call, listener: Listener, sharded: bool) -> None:
         stack.enter_context(evaluating(model))
         if unwrapped(model) is not decoder(model):
             unwrapped(model).training = True  # out of training, a fused loss would hold all of its logits
+        if call.autocast:
+            stack.enter_context(call.autocast)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_resharding(model) if sharded else _skipping_the_head(model))
         stack.enter_context(listener.listening())

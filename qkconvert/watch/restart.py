@@ -16,6 +16,9 @@ from ..families.family import NoTargetError, RawConfig
 from ..families.translation import converted_fields
 from ..files import read_json
 from ..progress import say
+from ..resume.groups import training_of
+from ..resume.live import LiveOptimizer
+from ..resume.param_mapping import ParamMapping
 from ..verbs.live import turning_into
 from ..verbs.patchable import check_patchable
 from .parts import is_first_process, qk_norms
@@ -59,11 +62,20 @@ def _target(source: Architecture, saved: RawConfig, notes: RawConfig) -> Archite
 
 def _convert_and_reload(trainer: Any, source: Architecture, target: Architecture, checkpoint: Path) -> None:
     model = trainer.model
-    if trainer.optimizer is not None:
-        raise InputError("The script has built its optimizer already.")
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    regroup = None
+    if trainer.optimizer is not None:  # the script has built its own
+        regroup = LiveOptimizer(trainer.optimizer, model).prepare_groups(source, target)
+
     with turning_into(model, target, _placeholders(model, target)):
         if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # these load only once they have wrapped
             _load(model, target, checkpoint)
+
+    mapping = ParamMapping(source, target)
+    for name in mapping.new:  # as the rescue decided, or the saved groups wouldn't load
+        model.get_parameter(name).requires_grad_(training_of(name, trained, mapping).is_trained)
+    if regroup:
+        regroup(model)
 
 
 def _placeholders(model: nn.Module, target: Architecture) -> dict[str, Tensor]:

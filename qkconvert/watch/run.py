@@ -44,8 +44,8 @@ class WatchedRun:
                 self._rescue = CheckpointRescue(self.model, trainer_args, preprocessors)
             else:
                 raise InputError("The model is sharded.", "If it diverges, run `qkconvert rescue` on its checkpoint.")
-        except InputError as error:
-            self._warn_once(f"LogitWatch can't rescue this run, and will only watch it. {error}")
+        except Exception as fault:
+            self._warn_once(f"LogitWatch can't rescue this run, and will only watch it. {first_line(fault)}.")
 
     def close(self) -> None:
         self._held.release()
