@@ -57,11 +57,12 @@ class Flat:
 
     def partition(self, rank: int, tensors: Mapping[str, Lazy], dtype: torch.dtype) -> Lazy:
         """One rank's partition, from whole parameters. What no parameter fills is zero."""
-        parts, filled = [], 0
+        parts, filled = [_zeros(0, dtype)], 0
         for name in self.shapes:
             piece = self.piece(name, rank)
             if piece.length:
-                parts.append(_zeros(piece.in_partition - filled, dtype))
+                if piece.in_partition > filled:
+                    parts.append(_zeros(piece.in_partition - filled, dtype))
                 parts.append(tensors[name].flat(piece.in_parameter, piece.in_parameter + piece.length))
                 filled = piece.in_partition + piece.length
         return Lazy.concat([*parts, _zeros(self.length - filled, dtype)])

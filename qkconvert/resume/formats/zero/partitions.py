@@ -90,9 +90,10 @@ class Repartition:
         model["module"] = OrderedDict(weights | frozen)
         fragments = OrderedDict(frozen)
         if source.is_stage_3:
+            empty = {tensor.dtype: torch.empty(0, dtype=tensor.dtype) for tensor in weights.values()}
             for name in weights:
                 if name not in model["buffer_names"]:
-                    model["module"][name] = torch.empty(0, dtype=weights[name].dtype)
+                    model["module"][name] = empty[weights[name].dtype]
             for name, tensor in frozen.items():
                 fragments[name] = Striped.of({name: tensor.shape}, source.ranks).partition(rank, frozen, tensor.dtype)
         if model.get("frozen_param_shapes") is not None:
