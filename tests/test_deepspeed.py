@@ -181,6 +181,21 @@ def test_an_unknown_sub_group_size_is_asked_for(runs, stage_3, out, refused):
     assert all(ours[name] == right[name] for name in right if "optim" in name)
 
 
+def test_a_switch_is_read_as_deepspeed_reads_it(runs, stage_2, out):
+    setting("*model_states.pt", ds_config={"zero_optimization": {"round_robin_gradients": "true"}})(stage_2)
+    tiny.convert(stage_2, out)
+    ours, right = deepspeeds_files(out), deepspeeds_files(runs / "zero2-fp16/out")
+    assert all(ours[name] == right[name] for name in right if "optim" in name)
+
+
+def test_an_order_that_does_not_place_the_gains_is_refused(stage_2, out, refused):
+    def reverse(content):
+        content["module"] = dict(reversed(content["module"].items()))
+
+    edit(stage_2, "*model_states.pt", reverse)
+    assert "an order of the script's own" in refused(stage_2, "--out", out)
+
+
 def adding(file):
     def spoil(folder):
         (folder / TAG / file).parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from ...errors import InputError
 from ...files import read_json
 from ..location import Location
@@ -28,12 +30,12 @@ def find_partitioning(location: Location, model: dict[str, Any], zero: dict[str,
     if "zero_stage" not in zero:  # BF16_Optimizer, which takes neither of the settings below
         return plain
     is_aligned = any(map(any, zero.get("param_alignment_paddings", [])))
-    if is_aligned or (stated or {}).get("parameter_alignment") is True:
+    if is_aligned or _is_on(stated or {}, "parameter_alignment"):
         first = next(iter(model["param_shapes"][0]))
         plain = replace(plain, alignment=_ALIGNMENT_BYTES // model["module"][first].dtype.itemsize)
     dealt = replace(plain, round_robin=True)
     if stated is not None:
-        return dealt if stated.get("round_robin_gradients") is True else plain
+        return dealt if _is_on(stated, "round_robin_gradients") else plain
     if ranks == 1:
         return plain
     fitting = [way for way in (plain, dealt) if _gives_model_order(way, model["param_shapes"], list(model["module"]))]
@@ -61,6 +63,11 @@ def _stage_3(
 
 def joined(sub_groups: list[Shapes]) -> Shapes:
     return {name: shape for shapes in sub_groups for name, shape in shapes.items()}
+
+
+def _is_on(settings: dict[str, Any], key: str) -> bool:
+    """As DeepSpeed reads a switch, which may be "true" or 1."""
+    return settings.get(key, "auto") != "auto" and TypeAdapter(bool).validate_python(settings[key])
 
 
 def _gives_model_order(way: Partitioning, groups: list[Shapes], names: list[str]) -> bool:

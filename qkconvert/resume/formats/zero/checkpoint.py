@@ -4,6 +4,7 @@ import shutil
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from .quantized import dequantized
 _SCRATCH_FILE = "computed.tmp"
 _TRAINERS_SCHEDULE = "scheduler.pt"
 _BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs"}  # the lists in a schedule's state
+_MOST_TURNS = 3  # a script may join a few lists into a group, each in the model's order
 _DEEPSPEEDS_TENSORS = ("module", "optimizer", "frozen_param_fragments")
 
 
@@ -40,6 +42,7 @@ class Zero:
         self._refuse_copies_of_the_weights()
         if self._source.is_stage_0:
             return state
+        self._refuse_own_order()
         return replace(state, optimizers=[self._with_dropped_group(state.optimizers[0])])
 
     @property
@@ -101,6 +104,16 @@ class Zero:
             if key not in _DEEPSPEEDS_TENSORS and any(tuple(tensor.shape) in shapes for tensor in leaves(value)):
                 cause = f"DeepSpeed's client_state has a copy of the weights under {key!r}, with the source's q and k"
                 raise CannotCarry(cause, "Load the checkpoint in your script, and save it again with that in ema.pt.")
+
+    def _refuse_own_order(self) -> None:
+        """ZeRO loads by position and checks only the total size, so gains in the wrong place would raise no error."""
+        place = {name: index for index, name in enumerate(self._source.module)}
+        for group in self._source.groups:
+            names = [name for name in group.shapes if name in place]
+            turns = sum(place[name] > place[following] for name, following in pairwise(names))
+            has_vectors = any(len(shape) == 1 for shape in group.shapes.values())
+            if has_vectors and turns > _MOST_TURNS and names != sorted(names):
+                raise CannotCarry("its parameters are in an order of the script's own, which doesn't place the gains")
 
     def _with_dropped_group(self, optimizer: OptimizerState) -> OptimizerState:
         """Where only matrices train, DeepSpeed drops the Trainer's empty second group, which the gains may fill."""

@@ -51,7 +51,7 @@ class Repartition:
         model = self._source.models[0]
         if model.get("frozen_param_shapes") is None:
             return {}
-        left_out = {*self._masters, *model["buffer_names"], *model["shared_params"]}
+        left_out = {*self._masters, *model["buffer_names"], *model.get("shared_params", {})}
         return {name: tensor for name, tensor in self._weights.items() if name not in left_out}
 
     def _optim_states(self, rank: int, states: dict[Key, ParamState], masters: dict[str, Lazy]) -> dict[str, Any]:
