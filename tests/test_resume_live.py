@@ -3,11 +3,12 @@
 import copy
 
 import accelerate
+import optimizers
 import pytest
 import resuming
 import tiny
 import torch
-from torch.optim import AdamW
+from torch.optim import AdamW, Muon
 
 import qkconvert
 from qkconvert.verbs import live
@@ -52,7 +53,7 @@ def test_moments_are_those_of_the_converted_model(family):
     carried, true = carried_and_true(model)
     assert carried.keys() == true.keys()
     for name in true:
-        assert 0.3 < size_ratio(carried[name], true[name]) < (50 if "_norm." in name else 4), name
+        assert 0.3 < size_ratio(carried[name], true[name]) < 3, name
     for name, state in resuming.moments(model, measuring(without_norms(model))).items():
         has_direction = carried[name]["exp_avg"] != 0
         mine, theirs = carried[name]["exp_avg"][has_direction], state["exp_avg"][has_direction]
@@ -67,7 +68,112 @@ def test_moments_follow_cooled_heads():
     carried, true = carried_and_true(model, max_logit=30, max_kl=100)
     for name in true:
         if "q_" in name or "k_" in name:
-            assert 0.3 < size_ratio(carried[name], true[name]) < 50, name
+            assert 0.3 < size_ratio(carried[name], true[name]) < 3, name
+
+
+def test_a_ballast_row_takes_no_longer_steps_than_the_others():
+    """The count is high, so Adam corrects nothing: from a second moment of zero, a step is three times too long."""
+    model = tiny.model()
+    optimizer = AdamW(model.parameters(), lr=0, betas=(0.9, 0.9), weight_decay=0)
+    for ids in tiny.IDS.view(-1, 1, 8):
+        resuming.step(model, optimizer, ids)
+    patch(model, optimizer)
+    optimizer.param_groups[0] |= {"lr": 1e-5, "betas": (0.0, 0.9)}
+    before = copy.deepcopy(model.state_dict())
+    resuming.step(model, optimizer, ids)
+    for layer, ballast in enumerate(model.config.qk_norm_ballast):
+        for side in "qk":
+            name, [channel] = f"model.layers.{layer}.self_attn.{side}_proj.weight", ballast[f"{side}_channels"]
+            steps_HdD = (model.state_dict()[name] - before[name]).unflatten(0, (-1, 16)) / 1e-5
+            assert 0 < steps_HdD[:, channel].square().mean().sqrt() < 1.2, name
+
+
+def train(model, all_optimizers, steps):
+    """On real text. Returns the mean squared gradient of each gain."""
+    squares = {name: 0 for name, _ in model.named_parameters() if "_norm." in name}
+    for step in steps:
+        ids = optimizers.ROWS[torch.randint(len(optimizers.ROWS), [4], generator=torch.Generator().manual_seed(step))]
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        for name in squares:
+            squares[name] += model.get_parameter(name).grad.square().mean() / len(steps)
+        for optimizer in all_optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return squares
+
+
+@pytest.mark.parametrize("with_muon", [False, True])
+def test_the_gains_second_moment_is_what_training_then_measures(with_muon, tmp_path):
+    model = optimizers.model(seed=1)
+    adam = AdamW(optimizers.not_matrices(model) if with_muon else model.parameters(), 3e-3, betas=(0.9, 0.95))
+    both = [Muon(optimizers.matrices(model), lr=3e-3), adam] if with_muon else [adam]
+    train(model, both, range(100))
+    (tmp_path / "text.txt").write_text(optimizers.TEXT, encoding="utf-8")
+    patch(model, both, data=tmp_path / "text.txt", seq_len=32)
+    carried = resuming.moments(model, adam)
+    ratios = [carried[name]["exp_avg_sq"].mean() / true for name, true in train(model, both, range(100, 115)).items()]
+    assert len(ratios) == 4
+    assert all(1 / 3 < ratio < 3 for ratio in ratios), ratios
+
+
+@pytest.mark.parametrize("has_stepped", [True, False])
+def test_the_gains_join_adam_and_not_muon(has_stepped):
+    def script(model):
+        return [Muon(optimizers.matrices(model)), AdamW(optimizers.not_matrices(model))]
+
+    model = tiny.model()
+    both = script(model)
+    if has_stepped:
+        train(model, both, [0])
+    before = optimizers.states(model, *both)
+    patch(model, both)
+    optimizers.assert_untouched_kept(before, optimizers.states(model, *both))
+    for patched, rebuilt in zip(both, script(model), strict=True):
+        assert list(map(id, patched.param_groups[0]["params"])) == list(map(id, rebuilt.param_groups[0]["params"]))
+    gain = model.model.layers[0].self_attn.q_norm.weight
+    old = gain.clone()
+    train(model, both, [1])
+    assert not torch.equal(gain, old)
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "count"),
+    [
+        ("schedulefree", "AdamWScheduleFree", "k"),
+        ("optimi", "StableAdamW", "step"),
+        ("bitsandbytes.optim", "AdamW8bit", None),
+        ("torchao.optim", "AdamW8bit", None),
+        ("torch.optim", "Adafactor", None),
+    ],
+)
+@torch.compiler.set_stance("force_eager")
+def test_other_optimizers_go_on_and_keep_count(module, kind, count):
+    """They decay the norms here, so the gains get a group of their own during each step."""
+    model = optimizers.model()
+    optimizer = getattr(pytest.importorskip(module), kind)(model.parameters(), lr=1e-3, weight_decay=0.1)
+    getattr(optimizer, "train", lambda: None)()
+    train(model, [optimizer], range(2))
+    before = optimizers.states(model, optimizer)
+    kinds = {p: list(map(type, state.values())) for p, state in optimizer.state.items()}
+    patch(model, optimizer)
+    optimizers.assert_untouched_kept(before, optimizers.states(model, optimizer))
+    assert all(set(map(type, optimizer.state[p].values())) == set(types) for p, types in kinds.items())
+    patched = copy.deepcopy(model.state_dict())
+    train(model, [optimizer], range(2, 4))
+    [group] = optimizer.param_groups
+    assert count is None or group[count] == 4
+    for name, weight in model.state_dict().items():
+        assert 0 < (weight - patched[name]).abs().max() < 0.03 or name.endswith("o_proj.bias"), name
+
+
+def test_gains_stay_frozen_with_the_other_norms():
+    model = optimizers.SCRIPTS["only projections"].freeze(tiny.model())
+    optimizer = AdamW(optimizers.usual(model))
+    resuming.step(model, optimizer)
+    patch(model, optimizer)
+    assert all(p.requires_grad == ("_proj" in n) for n, p in model.named_parameters() if "o_proj.bias" not in n)
+    restarted = optimizers.SCRIPTS["only projections"].freeze(model)
+    AdamW(optimizers.usual(restarted)).load_state_dict(optimizer.state_dict())
 
 
 @pytest.mark.parametrize(("family", "style"), [*(("llama", style) for style in tiny.STYLES), ("qwen2", "qwen3")])
@@ -112,7 +218,8 @@ def test_only_the_gains_are_spared_decay(wrapped):
 
 def test_groups_of_the_scripts_own_keep_their_order():
     model = tiny.model()
-    model.model.embed_tokens.requires_grad_(False), model.model.norm.requires_grad_(False)
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.norm.requires_grad_(False)
     layers = [list(layer.parameters()) for layer in model.model.layers]
     optimizer = AdamW([{"params": layers[1] + layers[0]}, {"params": [model.lm_head.weight], "weight_decay": 0}])
     patch(model, optimizer, init="rms", max_kl=100)
@@ -160,7 +267,7 @@ def test_a_failure_leaves_the_optimizer_as_it_was(monkeypatch):
         (lambda model: "adamw", "not str"),
     ],
 )
-def test_other_optimizers_are_refused(make, cause):
+def test_an_optimizer_that_does_not_fit_the_model_is_refused(make, cause):
     model = tiny.model()
     with pytest.raises(qkconvert.InputError, match=cause):
         patch(model, make(model))

@@ -33,6 +33,10 @@ def is_key_projection(name: str) -> bool:
     return _lies_in(name, ("k_proj",))
 
 
+def is_bias(name: str) -> bool:
+    return name.endswith(".bias")
+
+
 def is_bias_of(name: str, projection: str) -> bool:
     """Whether a parameter is the bias of a projection such as "v_proj", with or without LoRA around it."""
     return f".{name}".endswith((f".{projection}.bias", f".{projection}.base_layer.bias"))
@@ -50,6 +54,10 @@ def parent(name: str) -> str:
         if norm:
             return f"{attention}.{side}_proj.weight"
     return name.removesuffix("bias") + "weight"
+
+
+def bias_beside(weight: str) -> str:
+    return weight.removesuffix("weight") + "bias"
 
 
 def peers(name: str, names: Iterable[str]) -> list[str]:

@@ -20,7 +20,7 @@ from .naming import NameSearch, Naming, Slot
 from .param_mapping import ParamMapping
 from .rules import Role, Unpacked
 from .saved_names import SavedNames
-from .states import Held, States
+from .states import States
 
 _WATCH = "Watch the loss in the first steps."
 
@@ -76,7 +76,7 @@ class Carry:
 
     def tensor_bytes(self) -> list[int]:
         """The size of each of the source's tensors that is carried."""
-        carried = [self._state.masters, *(held.state.saved for held in self._held.values())]
+        carried = [self._state.masters, *(held.saved for held in self._held.values())]
         return [lazy.nbytes for lazy in leaves(carried)]
 
     def apply(self, converted: Converted) -> TrainingState:
@@ -138,13 +138,13 @@ class Carry:
 
         return [[slot(optimizer.states.get(key, {})) for key in group.keys] for optimizer, group in self._groups]
 
-    def _by_name(self, groups: Names) -> dict[str, Held]:
+    def _by_name(self, groups: Names) -> dict[str, Unpacked]:
         held = {}
         for (optimizer, group), names in zip(self._groups, groups, strict=True):
             for key, name in zip(group.keys, names, strict=True):
                 if saved := optimizer.states.get(key):
-                    held[name] = Held(Unpacked.of(checked_on_reading(saved, name)), group.settings)
-        for name, (state, _) in held.items():
+                    held[name] = Unpacked.of(checked_on_reading(saved, name))
+        for name, state in held.items():
             shape = self._mapping.source.get(name)
             if shape is not None and state.is_uniform and state.shapes - {tuple(shape)}:
                 raise CannotCarry(f"its state for {name} doesn't have that parameter's shape")
@@ -155,18 +155,18 @@ class Carry:
     def _restart_doubtful(self, naming: Naming) -> None:
         names = [name for name in self._held if name in naming.doubtful]
         cause = "the saved state has no names, and more than one naming fits its shapes"
-        if not all(self._held[name].state.can_restart for name in names):
+        if not all(self._held[name].can_restart for name in names):
             raise CannotCarry(cause, WRITE_NAMES)
         self._restart(Restart(names, cause, WRITE_NAMES))
 
     def _restart_unmappable(self) -> None:
         """An unknown state that counts its own steps is safer restarted than guessed at."""
         names = []
-        for name, (state, _) in self._held.items():
+        for name, state in self._held.items():
             is_safer = self._is_numbered and state.tensors and not state.rule.needs and state.can_restart
             if name in self._mapping.touched and (is_safer or not state.is_uniform):
                 names.append(name)
-        keys = sorted({str(key) for name in names for key in self._held[name].state.saved})
+        keys = sorted({str(key) for name in names for key in self._held[name].saved})
         self._restart(Restart(names, f"no rule tells how to convert a state that holds {', '.join(keys)}", _WATCH))
 
     def _restart(self, restart: Restart) -> None:
@@ -181,8 +181,8 @@ class Carry:
     def _describe(self) -> None:
         outcome = self.outcome
         outcome.carried = list(self._held)
-        outcome.optimizers = list(dict.fromkeys(held.state.title for held in self._held.values()))
-        roles = {role for held in self._held.values() for role in held.state.roles.values()}
+        outcome.optimizers = list(dict.fromkeys(held.title for held in self._held.values()))
+        roles = {role for held in self._held.values() for role in held.roles.values()}
         outcome.holds_weights = not roles.isdisjoint([Role.WEIGHTS, Role.UNKNOWN])
         outcome.decays_gains = decays_gains(self._new_groups, self._settings)
         outcome.guessed_gains = guessed_gains(self._old_groups, self._new_groups, self._mapping)
@@ -201,7 +201,7 @@ class Carry:
         relatives = [peer for peer in map(mapping.source_of, peers(name, mapping.layer_mates(name))) if peer in group]
         vectors = [member for member in group if len(mapping.source.get(member, ())) == 1]
         for like in [*relatives, *vectors, parent]:
-            if like in self._held and self._held[like].state.is_uniform and (like in group or not group):
+            if like in self._held and self._held[like].is_uniform and (like in group or not group):
                 return like
         return None
 

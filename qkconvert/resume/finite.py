@@ -11,7 +11,7 @@ from ..checkpoint.training_state import ParamState
 from ..errors import InputError
 
 
-def check_finite(tensor: Tensor, name: str) -> Tensor:
+def _check_finite(tensor: Tensor, name: str) -> Tensor:
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():  # one pass, and no copy
         cause = f"The optimizer's state for {name} holds NaN or infinity, so the run had broken before this step."
         raise InputError(cause, "Convert an earlier checkpoint, or the weights without their optimizer.")
@@ -24,10 +24,10 @@ def checked_on_reading(state: ParamState, name: str) -> ParamState:
     def checked(lazy: Lazy) -> Lazy:
         def stream(start: int, stop: int) -> Iterator[Tensor]:
             for piece in lazy.pieces(start, stop):
-                yield check_finite(piece, name)
+                yield _check_finite(piece, name)
 
         if not lazy.dtype.is_floating_point or lazy.dtype.itemsize == 1 or lazy.numel <= 1:
             return lazy
-        return replace(lazy, load=lambda: check_finite(lazy.load(), name), stream=lazy.stream and stream)
+        return replace(lazy, load=lambda: _check_finite(lazy.load(), name), stream=lazy.stream and stream)
 
     return map_leaves(state, Lazy, checked)

@@ -80,14 +80,12 @@ def _homes(name: str, old: Names, group_of: dict[str, int], settings: Settings, 
     def groups_of(names: list[str]) -> list[int]:
         return [group_of[source] for source in map(mapping.source_of, names) if source in group_of]
 
-    def is_for_vectors(index: int) -> bool:
-        return not old[index] or any(len(mapping.source.get(member, ())) == 1 for member in old[index])
-
+    dims = [{len(mapping.source.get(member, ())) for member in names} for names in old]
     with_vectors = groups_of([mate for mate in mates if len(mapping.target[mate]) == 1])
-    for_vectors = with_vectors + list(filter(is_for_vectors, reversed(range(len(old)))))
-    undecayed = [index for index in for_vectors if not settings[index].get("weight_decay")]
-    homes = groups_of(peers(name, mates)) + undecayed + with_vectors + groups_of([parent(name)]) + for_vectors
-    return [index for index in homes if (old[index] and is_for_vectors(index)) or not _is_muon(settings[index])]
+    only_vectors = [index for index in reversed(range(len(old))) if dims[index] <= {1}]
+    undecayed = [index for index in with_vectors + only_vectors if not settings[index].get("weight_decay")]
+    homes = groups_of(peers(name, mates)) + undecayed + with_vectors + groups_of([parent(name)]) + only_vectors
+    return [index for index in homes if 1 in dims[index] or not _is_muon(settings[index])]
 
 
 def _is_muon(settings: dict[str, Any]) -> bool:

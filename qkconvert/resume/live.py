@@ -3,13 +3,12 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..checkpoint.lazy import Lazy, map_leaves
+from ..checkpoint.lazy import Lazy, leaves, map_leaves
 from ..checkpoint.training_state import CannotCarry, OptimizerState, ParamGroup, ParamState, TrainingState
 from ..engine.conversion import Converted
 from ..errors import InputError
@@ -17,7 +16,7 @@ from ..families.architecture import Architecture
 from ..families.names import is_gain, is_output_bias, saved_beside
 from ..progress import warn
 from .carry import Carry
-from .finite import check_finite
+from .finite import checked_on_reading
 from .groups import regroup, training_of
 from .param_mapping import ParamMapping
 
@@ -36,6 +35,7 @@ class LiveOptimizer:
         self._check_coverage(held)
         self._outside = {f"outside {index}": p for index, p in enumerate(held) if p not in self._names}
         self._names |= {parameter: name for name, parameter in self._outside.items()}
+        self._check_states()
 
     def prepare(self, source: Architecture, target: Architecture, converted: Converted) -> Callable[[nn.Module], None]:
         """Do all that can fail, and touch nothing. Call the result once the model is patched."""
@@ -94,6 +94,12 @@ class LiveOptimizer:
                 remedy = "Pass all of the model's optimizers as a list, or freeze it with requires_grad_(False)."
                 raise InputError(f"{name} is trainable, but in no optimizer that was given.", remedy)
 
+    def _check_states(self) -> None:
+        for optimizer in self.optimizers:
+            for name, state in _by_name(self._neutral(optimizer)).items():
+                for tensor in leaves(checked_on_reading(state, name)):
+                    tensor.load()
+
     def _neutral(self, optimizer: Optimizer) -> OptimizerState:
         groups, states = [], {}
         for group in optimizer.param_groups:
@@ -103,7 +109,7 @@ class LiveOptimizer:
             )
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
-                states[id(parameter)] = {key: _lazy(value, self._names[parameter]) for key, value in state.items()}
+                states[id(parameter)] = {key: _lazy(value) for key, value in state.items()}
         return OptimizerState(groups, dict(states))
 
     def _replace_states(
@@ -140,15 +146,10 @@ def _unwrapped(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _lazy(value: Any, name: str) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    lazy = Lazy.of(value)
+def _lazy(value: Any) -> Any:
     if _is_quantized(value):
-        lazy = replace(lazy, load=value.dequantize)
-    if value.is_floating_point() and value.numel() > 1:
-        check_finite(lazy.load(), name)
-    return lazy
+        return Lazy(value.shape, value.dtype, value.dequantize)
+    return Lazy.of(value) if isinstance(value, Tensor) else value
 
 
 def _is_quantized(value: Any) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..checkpoint.pickles import read_pickle
 from ..checkpoint.records import Record
 from ..errors import InputError
-from ..families.names import kind_of
+from ..families.names import is_bias, kind_of, parent
 from .groups import Names, Settings, regroup
 from .param_mapping import ParamMapping
 
@@ -78,7 +78,13 @@ class NameSearch:
             found = list(itertools.islice(self._search(names, self._usual_split), _MOST_NAMINGS + 1)) or found
         if len(found) > _MOST_NAMINGS:
             raise _TooManyNamings
-        return found
+        return list(filter(self._keeps_modules_whole, found)) or found
+
+    def _keeps_modules_whole(self, naming: Names) -> bool:
+        """Whether each bias trains just when its weight does, which tells a bias from a norm of the same size."""
+        trained = set(itertools.chain(*naming))
+        biases = [name for name in self.mapping.source if is_bias(name)]
+        return all((name in trained) == (parent(name) in trained) for name in biases)
 
     def _search(self, names: list[str], split: Split | None) -> Iterator[Names]:
         kinds = list(map(kind_of, names))

@@ -3,38 +3,30 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.training_state import ParamState
-from ..families.names import is_gain, parent
+from ..families.names import bias_beside, is_gain, parent
 from .changes import Changes
 from .moments import Projection, gain_second_moment
 from .rules import Role, Unpacked, role_by_values
 
 _POWERS = {Role.GRADIENT: 1, Role.SQUARE: 2}
 _FIRST_COUNTS = {"step": 0, "mu_product": 1}  # before an optimizer's first step
-_USUAL_MOMENTUM = 0.95
-
-
-class Held(NamedTuple):
-    """The state of one of the source's parameters, and the settings of its group."""
-
-    state: Unpacked
-    settings: dict[str, Any]
 
 
 class States:
-    def __init__(self, held: Mapping[str, Held], changes: Changes, can_reset_counts: bool) -> None:
+    def __init__(self, held: Mapping[str, Unpacked], changes: Changes, can_reset_counts: bool) -> None:
         self._held, self._changes, self._mapping = held, changes, changes.mapping
         self._can_reset_counts = can_reset_counts
 
     def of(self, name: str, like: str) -> ParamState:
         """Return a parameter's state. `like` is its source or, if it is new, an old parameter of the same group."""
-        state = self._held[like].state
+        state = self._held[like]
         if self._changes.is_untouched(name):
             return state.saved
         is_new = name in self._mapping.new or (is_gain(name) and self._changes.row_map(parent(name)) is not None)
@@ -46,12 +38,14 @@ class States:
             old = state.tensors[key]
             if (starts_over and role is Role.GRADIENT) or (resets and role is Role.SQUARE):
                 role = Role.UPDATE
-            compute = partial(self._started, name, role, old) if is_new else partial(self._mapped, name, role, old)
+            compute = (
+                partial(self._started, name, role, like, key) if is_new else partial(self._mapped, name, role, old)
+            )
             entries[key] = Lazy(self._mapping.target[name], old.dtype, partial(_rounded, compute, old.dtype))
         return state.pack(entries)
 
     def _roles(self, source: str) -> dict[str, Role]:
-        state = self._held[source].state
+        state = self._held[source]
         roles = state.roles
         for key, role in roles.items():
             if role in (Role.MOMENT, Role.UNKNOWN):
@@ -68,29 +62,32 @@ class States:
             return self._changes.update(name, tensor)
         return self._changes.moment(name, tensor, _POWERS[role])
 
-    def _started(self, name: str, role: Role, like: Lazy) -> Tensor:
+    def _started(self, name: str, role: Role, like: str, key: str) -> Tensor:
         if role is Role.WEIGHTS:
             return self._changes.new_weights(name).clone()
         if role is not Role.SQUARE:
             return torch.zeros(self._mapping.target[name])
-        estimate = self._gain_estimate(name) if is_gain(name) else self._bias_estimate(name)
+        estimate = self._gain_estimate(name, like) if is_gain(name) else self._bias_estimate(name)
         if estimate is None or not estimate.min() > 0:  # its projection is frozen, or has had no gradient
-            return like.load().float().mean().repeat(self._mapping.target[name])
+            return self._held[like].tensors[key].load().float().mean().repeat(self._mapping.target[name])
         return estimate
 
     def _bias_estimate(self, name: str) -> Tensor | None:
         """A bias's gradient is its row's, without the input."""
-        second = self._moments(parent(name)).get(Role.SQUARE)
+        second = self._new_moments(parent(name)).get(Role.SQUARE)
         return None if second is None else second.sum(1)
 
-    def _gain_estimate(self, name: str) -> Tensor | None:
-        weight = parent(name)
-        rows, moments = self._changes.row_map(weight), self._moments(weight)
+    def _gain_estimate(self, name: str, like: str) -> Tensor | None:
+        weight, bias = parent(name), bias_beside(parent(name))
+        rows, moments = self._changes.row_map(weight), self._new_moments(weight)
+        if moments.keys() == {Role.GRADIENT} and len(adams := self._old_moments(like)) == 2:
+            # Muon keeps no second moment. Adam's state beside it tells how much of a gradient averages away.
+            noise = adams[Role.SQUARE].sum() / adams[Role.GRADIENT].square().sum().clamp_min(1e-30)
+            moments[Role.SQUARE] = moments[Role.GRADIENT].square() * noise.item()
         if rows is None or Role.SQUARE not in moments:
             return None
         parts = {weight: moments}
-        bias = weight.removesuffix("weight") + "bias"
-        if Role.SQUARE in (bias_moments := self._moments(bias)):
+        if Role.SQUARE in (bias_moments := self._new_moments(bias)):
             parts[bias] = bias_moments
 
         device = moments[Role.SQUARE].device
@@ -98,26 +95,22 @@ class States:
         for part, found in parts.items():
             weights = self._changes.new_weights(part).to(device).float()
             first = found.get(Role.GRADIENT, weights)
-            columns.append(torch.stack([weights, first, found[Role.SQUARE]]).view(3, len(weights), -1))
-        joined_3HdD = torch.cat(columns, -1).unflatten(1, rows.fresh_Hd.shape)
-        projection = Projection(*(joined_3HdD * ~rows.fresh_Hd.to(device)[..., None]))
+            columns.append(torch.stack([weights, first, found[Role.SQUARE]]).view(3, *rows.fresh_Hd.shape, -1))
+        projection = Projection(*(torch.cat(columns, -1) * ~rows.fresh_Hd.to(device)[..., None]))
         gain = self._changes.new_weights(name).to(device).float() + self._changes.gain_offset
         return gain_second_moment(name, gain, projection)
 
-    def _moments(self, name: str) -> dict[Role, Tensor]:
-        """A parameter's first and second moment in the converted model, as far as its state tells them."""
+    def _new_moments(self, name: str) -> dict[Role, Tensor]:
         how = self._mapping.origins.get(name)
-        if how is None or how.source not in self._held:
-            return {}
-        state, settings = self._held[how.source]
+        old = self._old_moments(how.source) if how and how.source in self._held else {}
+        return {role: self._changes.moment(name, moment, _POWERS[role]) for role, moment in old.items()}
+
+    def _old_moments(self, source: str) -> dict[Role, Tensor]:
+        """A parameter's first and second moment, as far as its state has them."""
         moments: dict[Role, Tensor] = {}
-        for key, role in self._roles(how.source).items():
+        for key, role in self._roles(source).items():
             if role in _POWERS and role not in moments:
-                moments[role] = self._changes.moment(name, state.tensors[key].load(), _POWERS[role])
-        if Role.GRADIENT in moments and Role.SQUARE not in moments:  # Muon's average of noise still shows its size
-            momentum = settings.get("momentum")
-            momentum = momentum if isinstance(momentum, float) and 0 <= momentum < 1 else _USUAL_MOMENTUM
-            moments[Role.SQUARE] = moments[Role.GRADIENT].square() * (1 + momentum) / (1 - momentum)
+                moments[role] = self._held[source].tensors[key].load().float()
         return moments
 
 

@@ -1,6 +1,6 @@
 """Give a loaded model QK-norm in place, in three steps: fit, judge, install."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,7 +42,7 @@ def patch(
     headroom: float = DEFAULT_HEADROOM,
     bias: bool | None = None,
     max_logit: MaxLogit = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     data: Name | None = None,
     data_dtype: DataDtype | None = None,
     tokens: int | None = None,
