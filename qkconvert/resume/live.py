@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..checkpoint.lazy import Lazy, leaves, map_leaves
-from ..checkpoint.training_state import CannotCarry, OptimizerState, ParamGroup, ParamState, TrainingState
+from ..checkpoint.training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ..engine.conversion import Converted
 from ..errors import InputError
 from ..families.architecture import Architecture
@@ -101,7 +101,7 @@ class LiveOptimizer:
                     tensor.load()
 
     def _neutral(self, optimizer: Optimizer) -> OptimizerState:
-        groups, states = [], {}
+        groups, states = [], dict[Key, ParamState]()
         for group in optimizer.param_groups:
             settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
             groups.append(
@@ -110,7 +110,7 @@ class LiveOptimizer:
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
                 states[id(parameter)] = {key: _lazy(value) for key, value in state.items()}
-        return OptimizerState(groups, dict(states))
+        return OptimizerState(groups, states)
 
     def _replace_states(
         self, optimizer: Optimizer, new: OptimizerState, changed: dict[str, ParamState], parameters: dict[str, Any]
@@ -157,7 +157,7 @@ def _is_quantized(value: Any) -> bool:
 
 
 def _by_name(optimizer: OptimizerState) -> dict[str, ParamState]:
-    states = {}
+    states: dict[str, ParamState] = {}
     for group in optimizer.groups:
         pairs = zip(group.names or [], group.keys, strict=True)
         states |= {name: optimizer.states[key] for name, key in pairs if key in optimizer.states}

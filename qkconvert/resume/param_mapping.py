@@ -48,7 +48,7 @@ class ParamMapping:
 
     @cached_property
     def _layers(self) -> dict[str, int]:
-        found = {}
+        found: dict[str, int] = {}
         for architecture in (self.source_architecture, self.target_architecture):
             for index, layer in enumerate(architecture.layers_of(architecture.skeleton)):
                 found |= {architecture.layer_path(index) + name: index for name, _ in layer.named_parameters()}
