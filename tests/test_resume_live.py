@@ -119,7 +119,7 @@ def test_the_gains_second_moment_is_what_is_then_measured(with_muon, seed, tmp_p
     carried = resuming.moments(model, adam)
     ratios = [carried[name]["exp_avg_sq"].mean() / true for name, true in train(model, both, range(100, 115)).items()]
     assert len(ratios) == 4
-    assert all(0.3 < ratio < 3.3 for ratio in ratios), ratios
+    assert all(1 / 3 < ratio < 3 for ratio in ratios), ratios
 
 
 @pytest.mark.parametrize("has_stepped", [True, False])

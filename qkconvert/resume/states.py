@@ -17,6 +17,7 @@ from .rules import Role, Unpacked, role_by_values
 
 _POWERS = {Role.GRADIENT: 1, Role.SQUARE: 2}
 _FIRST_COUNTS = {"step": 0, "mu_product": 1}  # before an optimizer's first step
+_MUON_MEMORY = 2  # its usual momentum of 0.95 averages twice as many steps as Adam's 0.9
 
 
 class States:
@@ -83,7 +84,7 @@ class States:
         if moments.keys() == {Role.GRADIENT} and len(adams := self._old_moments(like)) == 2:
             # Muon keeps no second moment. Adam's state beside it tells how much of a gradient averages away.
             noise = adams[Role.SQUARE].sum() / adams[Role.GRADIENT].square().sum().clamp_min(1e-30)
-            moments[Role.SQUARE] = moments[Role.GRADIENT].square() * noise.item()
+            moments[Role.SQUARE] = moments[Role.GRADIENT].square() * noise.item() * _MUON_MEMORY
         if rows is None or Role.SQUARE not in moments:
             return None
         parts = {weight: moments}
