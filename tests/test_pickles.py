@@ -6,7 +6,9 @@ import enum
 import errno
 import io
 import os
+import weakref
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -170,3 +172,17 @@ def test_a_full_disk_is_explained(tmp_path):
     with pytest.raises(InputError, match="is full") as caught:
         write_pickle(torch.zeros(2**16), tmp_path / "a.pt")
     assert caught.value.__cause__.errno == errno.ENOSPC
+
+
+def test_only_a_few_computed_tensors_are_held_at_once(tmp_path):
+    held, most = weakref.WeakSet(), []
+
+    def compute(value):
+        tensor = torch.full([1000], float(value))
+        held.add(tensor.untyped_storage())
+        most.append(len(held))
+        return tensor
+
+    write_pickle([Lazy((1000,), torch.float32, partial(compute, value)) for value in range(50)], tmp_path / "a.pt")
+    assert [tensor[0] for tensor in torch.load(tmp_path / "a.pt")] == list(range(50))
+    assert max(most) <= 3
