@@ -45,7 +45,8 @@ def main(source, converted, plot):
         axes.set_title(title)
         axes.set_xticks(places, words, rotation=90, fontsize="small")
     left.set_ylabel("squared length of the key")
-    right.legend(loc="lower right", fontsize="small")
+    right.set_ylim(top=1.22 * total.max().item())  # room for the legend
+    right.legend(loc="upper center", ncols=2, fontsize="small", frameon=False)
     figure.savefig(plot, dpi=100)
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .verbs.verify import verify
     from .watch.callback import LogitWatch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "InputError",
     "Inspection",

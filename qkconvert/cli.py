@@ -40,7 +40,7 @@ MaxKl = Annotated[float | None, Option(metavar="X", help=f"Exit 3 above this KL.
 Device = Annotated[str | None, Option(metavar="D", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")]
 Revision = Annotated[str | None, Option(metavar="R", help="The hub model's branch, tag or commit.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the tokenizer's own code, if it has any.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qkconvert.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output, or a stopped healing run.")]
 ParamNames = Annotated[
     str | None, Option(metavar="FILE", help="The optimizer's parameter names in order, if shapes can't tell them.")
 ]
@@ -87,7 +87,7 @@ def convert(
     source: Model,
     out: Out,
     style: Annotated[Style, Option(help="The form of the norm. qwen3 gives a stock class.")] = "qwen3",
-    init: Annotated[Init, Option(help="How to set it up. rms and ones change the model's outputs.")] = "ballast",
+    init: Annotated[Init, Option(help="How the norms start. rms and ones change the model's outputs.")] = "ballast",
     headroom: Annotated[float, Option(metavar="X", help=_HEADROOM)] = DEFAULT_HEADROOM,
     bias: Annotated[bool | None, Option("--bias/--no-bias", help=_BIAS, show_default=False)] = None,
     max_logit: Annotated[str | None, Option(metavar="X|auto|none", help=_MAX_LOGIT)] = None,
@@ -163,7 +163,7 @@ def heal(
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
-    """Remove the error that is left, with LoRA."""
+    """Lower a conversion's remaining KL, by distilling its source into it with LoRA."""
     _run("heal", **locals())
 
 
@@ -220,10 +220,7 @@ def _run(verb: str, /, json: bool, **arguments: Any) -> None:
         say(f"Error: {error}", style="red")
         raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
-        say(
-            "Interrupted."
-            + (" The same command carries on from here." if verb in ("convert", "rescue", "heal") else "")
-        )
+        say("Interrupted." if verb in ("verify", "inspect") else "Interrupted. The same command carries on from here.")
         raise typer.Exit(INTERRUPTED) from None
     if result is None:  # not the main process
         return

@@ -134,6 +134,13 @@ def test_gains_alone_are_not_judged_unless_a_limit_is_given(tmp_path, cli):
     assert cli(*arguments, "--out", tmp_path / "b", "--max-kl", 0.25)[0] == 3
 
 
+def test_the_plan_estimates_the_time_from_the_work_and_the_devices_speed(source_of, out, monkeypatch):
+    monkeypatch.setattr("qkconvert.output.duration._products_per_second", lambda device, fast: 1e6)
+    short, long = (tiny.convert(source_of(), out, tokens=tokens, dry_run=True).seconds for tokens in (1000, 2000))
+    weights = sum(parameter.numel() for parameter in tiny.model().model.layers.parameters())
+    assert 1 < (long - short) / (1000 * weights / 1e6) < 3
+
+
 def test_a_dry_run_shows_the_plan_and_writes_nothing(source_of, tmp_path, out, cli):
     data = tmp_path / "rows.csv"
     data.write_text("id;Text\n" + "".join(f"{i};row number {i} of the file\n" for i in range(999)))
@@ -194,7 +201,7 @@ def test_a_runtime_that_would_be_silently_wrong_is_named_in_a_real_run(source_of
     code, _, stderr = cli(source_of("ministral"), "--out", out, "--tokens", 256, "--init", "ones")
     assert code == 0
     said = " ".join(stderr.split())
-    assert "output, vLLM silently ignores a sliding window that only some layers have" in said
+    assert "vLLM silently ignores a sliding window that only some layers have" in said
     assert "each of SGLang, llama.cpp, Ollama and mlx-lm silently ignores the sliding window" in said
     assert said.count("ignores the sliding window") == 1
     assert "(from its source code; not run)" in (out / "README.md").read_text()

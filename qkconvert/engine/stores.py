@@ -1,4 +1,4 @@
-"""Where a stream's hidden states rest between layers: on the device, in memory or on disk, as room allows."""
+"""Where hidden states rest between layers: on the device, in memory or on disk, as room allows."""
 
 from pathlib import Path
 from typing import Protocol

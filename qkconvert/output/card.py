@@ -78,7 +78,10 @@ def _how_to_load(report: Report, auto_class: str, config: dict[str, Any]) -> lis
 def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) -> list[str]:
     cautions = [
         "A LoRA adapter trained on the source loads on this model and is wrong, because q and k have changed. "
-        "Convert the adapter instead, which merges it into the source first."
+        "Convert the adapter instead, which merges it into the source first.",
+        "To average or merge this model with another of the same base, convert that one with "
+        "`qkconvert OTHER --out DIR --like THIS_FOLDER`, or merge the sources first. Two separate conversions choose "
+        "different channels and scales, so their average is worse than either.",
     ]
     if not keeps_its_chat_format(report.source.model_type):
         cautions.append(

@@ -67,7 +67,7 @@ def make_plan(
 
 
 def layer_memory(checkpoint: Checkpoint, corpus: Corpus, device: torch.device) -> int:
-    """An estimate for the walk in fp32: a layer, the streams, the readout, and the larger of the fit and an MLP."""
+    """An estimate in fp32: a layer, the hidden states, the readout, and the larger of the fit and an MLP."""
     config = checkpoint.architecture.text
     width = config.hidden_size
     tokens = max(batch_tokens(device), *(len(window.ids) for window in corpus.windows + corpus.held_out))
@@ -78,7 +78,7 @@ def layer_memory(checkpoint: Checkpoint, corpus: Corpus, device: torch.device) -
 
 
 def conversion_scratch(checkpoint: Checkpoint, corpus: Corpus) -> int:
-    """The streams, two saved copies of them, and every layer's new q and k."""
+    """The hidden states, two saved copies of them, and every layer's new q and k."""
     attention = _first_layer_size(checkpoint, "self_attn.") * checkpoint.dtype.itemsize
     return 3 * sum(_activation_sizes(checkpoint, corpus)) + checkpoint.architecture.depth * attention // 2
 
@@ -90,7 +90,7 @@ def _first_layer_size(checkpoint: Checkpoint, part: str) -> int:
 
 def _activation_sizes(checkpoint: Checkpoint, corpus: Corpus) -> list[int]:
     width = checkpoint.architecture.text.hidden_size
-    return [4 * width * count_tokens(windows) for windows in (corpus.windows, corpus.held_out, corpus.held_out)]
+    return [4 * width * count_tokens(windows) for windows in (corpus.windows, *[corpus.held_out] * 3)]
 
 
 def _require(needed: int, free: int, what: str, remedy: str) -> None:

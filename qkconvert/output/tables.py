@@ -17,6 +17,13 @@ def gigabytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return "under a minute" if seconds < 45 else "about a minute"
+    minutes = seconds / 60
+    return f"about {minutes:.0f} minutes" if minutes < 90 else f"about {minutes / 60:.1f} hours"
+
+
 def plan_rows(plan: Plan) -> Rows:
     text = plan.text
     origin = "built-in text" if text.rows is None else f"{text.rows:,} rows"
@@ -26,6 +33,7 @@ def plan_rows(plan: Plan) -> Rows:
         ("Text", f"{text.tokens:,} tokens in {text.windows:,} windows, from {origin}; digest {text.digest}"),
         ("Sample", repr(plan.sample)),
         *(_healing_rows(plan.healing) if plan.healing else []),
+        *([("Time", f"{duration(plan.seconds)} to convert")] if plan.seconds else []),
         ("Download", gigabytes(plan.download_bytes)),
         ("Disk", f"{gigabytes(plan.disk_bytes)} of {gigabytes(plan.disk_free_bytes)} free"),
         (

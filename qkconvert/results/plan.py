@@ -26,4 +26,5 @@ class Plan(Result):
     memory_free_bytes: int
     runtime_problems: dict[str, list[str]]
     warnings: list[str]
+    seconds: float | None = None  # a rough estimate for converting, without downloading or healing
     healing: PlannedHealing | None = None

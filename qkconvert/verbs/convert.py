@@ -29,9 +29,11 @@ from ..healing.recipes import load_recipe
 from ..images.selection import selector_for
 from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxLogit, Style
 from ..output.destination import check_out
+from ..output.duration import conversion_seconds
 from ..output.job import Job
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
 from ..output.staging import Stage, staged
+from ..output.tables import duration
 from ..output.tokenizer import copy_tokenizer
 from ..output.warnings import source_warnings
 from ..output.writer import fetch_auxiliary_files, write_the_rest, write_weights
@@ -101,13 +103,14 @@ def convert(
             checkpoint, options, corpus, device, healing_plan, str(out), allow_state_loss, param_names, template
         )
 
-        plan = work.plan(path).model_copy(update={"healing": healing_plan and healing_plan.training})
+        plan = work.plan(path)
         for warning in plan.warnings:
             warn(warning)
         if dry_run:
             return plan
 
-        say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
+        takes = duration(plan.seconds or 0)
+        say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens. It takes {takes}.")
         work = replace(work, source=checkpoint.fetched())
         fetch_auxiliary_files(checkpoint)
         with staged(path, work.job(healing_plan), overwrite) as stage:
@@ -163,9 +166,11 @@ class _Work:
         if self.healing_plan:
             memory = max(memory, self.healing_plan.memory_bytes(source, self.device))
             scratch += source.weights.nbytes + self.run.disk_bytes + self.healing_plan.scratch_bytes(source)
-        return make_plan(
+        plan = make_plan(
             source, fields, corpus, out, self.device, memory_bytes=memory, scratch_bytes=scratch, warnings=warnings
         )
+        training = self.healing_plan.training if self.healing_plan else None
+        return plan.model_copy(update={"seconds": conversion_seconds(source, corpus, self.device), "healing": training})
 
     def job(self, healing_plan: HealingPlan | None) -> Job:
         source, options = self.source, self.options.model_dump(exclude_defaults=True, exclude={"max_kl"})
