@@ -132,7 +132,9 @@ def spread_window(window: Window, architecture: Architecture) -> Window:
 def _advance_to_peak(activations: Activations, layer: Layer) -> float:
     peaks: list[Tensor] = []
     activations.advance(layer, lambda inputs: peaks.append(inputs.peak()))
-    return torch.stack(peaks).max().item()
+    # The long-range window is unlike any real text, so its logits would only flatter the ceiling.
+    plain = [peak for peak, window in zip(peaks, activations.windows, strict=True) if not window.positions]
+    return torch.stack(plain).max().item()
 
 
 def _with_larger_q_and_k(layer: Layer) -> Layer:
