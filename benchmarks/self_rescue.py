@@ -1,10 +1,10 @@
 """Does a diverging run rescue itself, given only LogitWatch(rescue=True)?
 
-    python benchmarks/self_rescue.py ROWS.jsonl --work DIR [--seeds 11 12 13] [--setups one ddp fsdp zero]
+    python benchmarks/self_rescue.py ROWS.jsonl --work DIR [--seeds 0 11 12] [--setups one ddp fsdp zero]
 
 The run is rescue.py's. Its script always builds the source model and resumes from the last checkpoint, and is started
-again whenever it stops early, as a job scheduler would. Under `one` and `ddp`, a second copy is also killed after its
-rescue. Those two start from the untouched run's last healthy checkpoint, while `fsdp` and `zero` start from step 0.
+again whenever it stops early, as a job scheduler would. `one` and `ddp` begin at the untouched run's last healthy
+checkpoint, and are also started again from a checkpoint after their rescue. `fsdp` and `zero` begin at step 0.
 A whole run takes about four minutes of one core. Finished runs are kept in DIR.
 """
 
@@ -131,7 +131,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", type=Path)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 11, 12])
     parser.add_argument("--setups", choices=list(PROCESSES)[1:], nargs="*", default=list(PROCESSES)[1:])
     options = parser.parse_args()
 

@@ -1,5 +1,6 @@
 """Rescues and `patch` on two CPU processes. Run by torchrun, with the kind of parallelism and a folder to work in."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -77,18 +78,18 @@ def check_that_a_failure_in_one_process_changes_neither():
     ddp(tiny.IDS, labels=tiny.IDS).loss.backward()
 
 
-def sharded_script(kind, out):
+def sharded_script(kind, out, model):
     changes = TWO | {"save_steps": 3, "save_total_limit": 1}
-    if kind == "zero2":
+    if kind.startswith("zero"):
         os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and slow to compile
-        zero = {"stage": 2, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+        zero = {"stage": int(kind[-1]), "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
         config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}
-        return script(out, exploded(), explosions=(), deepspeed=config, **changes)
+        return script(out, model, explosions=(), deepspeed=config, **changes)
 
-    trainer = script(out, exploded(), explosions=(), **changes)
+    trainer = script(out, model, explosions=(), **changes)
     trainer.is_fsdp_enabled = True  # accelerate itself picks FSDP only on accelerators
     for state in (accelerate.PartialState(), trainer.accelerator.state):
         state.distributed_type = accelerate.DistributedType.FSDP
@@ -113,23 +114,32 @@ def whole_weights(model):
 
 
 def check_sharded(kind, out):
-    first = sharded_script(kind, out)
+    source = exploded()  # before ZeRO 3 is set up, which shards each model that is built
+    first = sharded_script(kind, out, copy.deepcopy(source))
     first.train()
     assert (first.state.global_step, rescues(first)) == (2, [2])
     assert (out / "before-rescue/checkpoint-2/trainer_state.json").exists()
 
-    second = sharded_script(kind, out)
+    if kind == "zero3":
+        with pytest.raises(qkconvert.InputError, match=r'from_pretrained\(".*checkpoint-2"\)'):
+            sharded_script(kind, out, source).train(resume_from_checkpoint=True)
+        changed = sharded_script(kind, out, transformers.AutoModelForCausalLM.from_pretrained(out / "checkpoint-2"))
+        assert changed.train(resume_from_checkpoint=True).global_step == 8
+        peaks = [entry["attention/max_logit"] for entry in changed.state.log_history if "attention/max_logit" in entry]
+        assert len(peaks) == 4 and peaks[-1] < 100 < peaks[0]
+        return
+
+    second = sharded_script(kind, out, exploded())
     second.args.save_total_limit = None
     second.train(resume_from_checkpoint=True)
     assert (second.state.global_step, rescues(second)) == (8, [2])
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(out / "checkpoint-8"))
     model.load_state_dict(whole_weights(second.model))
     assert max(true_peaks(model, WINDOWS[:4])) < 100
-    source = exploded()
     assert model(WINDOWS[:4], labels=WINDOWS[:4]).loss < source(WINDOWS[:4], labels=WINDOWS[:4]).loss + 0.1
 
     dist.barrier()
-    third = sharded_script(kind, out / "again")
+    third = sharded_script(kind, out / "again", exploded())
     third.train(resume_from_checkpoint=str(out / "checkpoint-6"))
     torch.testing.assert_close(whole_weights(third.model), model.state_dict())
 
@@ -140,7 +150,6 @@ if __name__ == "__main__":
         check_trainer(out)
         check_patch("llama", is_given_wrapper=False, static_graph=True)
         check_patch("phi3", is_given_wrapper=True, gradient_as_bucket_view=True)  # its fused projection is split
-        check_patch("qwen2_moe", is_given_wrapper=False)  # its q_proj grows
         check_that_a_failure_in_one_process_changes_neither()
     else:
         check_sharded(kind, out)

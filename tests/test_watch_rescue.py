@@ -226,6 +226,14 @@ def test_a_run_that_cannot_be_rescued_is_told_so_at_its_start(capsys):
     assert watch.step(1, {"input_ids": tiny.IDS})
 
 
+def test_a_run_that_copies_its_weights_to_a_server_is_only_watched(tmp_path, capsys):
+    trainer = script(tmp_path, max_steps=5, save_strategy="no")
+    trainer.args.use_vllm = True
+    trainer.train()
+    assert not rescues(trainer)
+    assert "With use_vllm, the weights are copied" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("peaks", "cap", "due"),
     [
@@ -261,6 +269,6 @@ def test_under_ddp(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharding", ["FULL_STATE_DICT", "SHARDED_STATE_DICT", "zero2"])
+@pytest.mark.parametrize("sharding", ["FULL_STATE_DICT", "SHARDED_STATE_DICT", "zero2", "zero3"])
 def test_a_sharded_run_needs_only_its_restart(tmp_path, sharding):
     on_two_processes(sharding, tmp_path)

@@ -80,7 +80,6 @@ def restored_on_failure(module: nn.Module) -> Iterator[None]:
 def rebuild_reducer(ddp: Any) -> None:
     """Make DDP average the parameters that its module has now. Unpickling is DDP's own way to do that."""
     ddp.reducer._remove_autograd_hooks()
-    del ddp.reducer, ddp.logger  # they hold each parameter's autograd node, with its old shape
     ddp.__setstate__(dict(vars(ddp)))
     ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
     hooks, ddp._comm_hooks = ddp._comm_hooks, []

@@ -56,7 +56,7 @@ def _values_restored_on_failure(model: nn.Module, changing: Mapping[str, Tensor]
         yield
     except BaseException:
         for parameter, value in zip(parameters, values, strict=True):
-            _set(parameter, value)
+            parameter.detach().copy_(value)
         raise
 
 
@@ -67,15 +67,7 @@ def _assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         linear.bias = nn.Parameter(linear.weight.new_empty(len(tensors[name])), linear.weight.requires_grad)
     for name, parameter in model.named_parameters():
         if name in tensors:
-            _set(parameter, tensors[name])
-
-
-@torch.no_grad()
-def _set(parameter: nn.Parameter, value: Tensor) -> None:
-    if parameter.shape != value.shape:  # q_proj gains rows where the target gates its attention
-        parameter.data = parameter.new_empty(value.shape)
-        parameter.grad = None
-    parameter.copy_(value)
+            parameter.detach().copy_(tensors[name])
 
 
 def _become(module: Any, twin: Any) -> None:

@@ -10,6 +10,7 @@ from transformers.trainer_utils import sort_checkpoints
 from ..checkpoint.location import locate
 from ..checkpoint.weights import Weights
 from ..errors import InputError
+from .trigger import RESCUE_CEILING
 
 BEFORE_RESCUE = "before-rescue"  # a folder in output_dir, where save_total_limit doesn't look
 
@@ -27,12 +28,13 @@ def stored_names(folder: Path) -> set[str]:
 def keep_checkpoints(args: Any, state: Any) -> None:
     """Put the checkpoints out of reach of `save_total_limit`. They stay where they are too, for a restart to find.
 
-    After the first time only the best is added, so that a run that is rescued often doesn't fill its disk.
+    After the first rescue only the best is added, so that a run that is rescued often doesn't fill its disk.
     """
     if not (args.save_total_limit and args.should_save):
         return
     kept = Path(args.output_dir, BEFORE_RESCUE)
-    folders = [state.best_model_checkpoint] if kept.exists() else sort_checkpoints(args.output_dir)
+    was_rescued = any(RESCUE_CEILING in entry for entry in state.log_history)
+    folders = [state.best_model_checkpoint] if was_rescued else sort_checkpoints(args.output_dir)
     for folder in map(Path, filter(None, folders)):
         if folder.is_dir() and not (kept / folder.name).exists():
             shutil.copytree(folder, kept / folder.name, copy_function=_link_or_copy)

@@ -18,6 +18,7 @@ from ..verbs.replicas import all_processes, ddp_wrappers
 from .batches import RecentBatches
 from .bias import biases_of
 from .parts import decoder, setting, unwrapped
+from .trigger import RESCUE_CEILING
 
 OPTIONS = FitOptions(max_logit="auto")
 
@@ -64,7 +65,7 @@ class LiveRescue:
 def rescue_figures(report: Report) -> dict[str, float]:
     """What a rescue logs."""
     figures = {
-        "rescue/ceiling": report.ceiling,
+        RESCUE_CEILING: report.ceiling,
         "rescue/max_logit_before": max(layer.source_peak for layer in report.layers),
         "rescue/loss_before": report.fidelity.loss_before,
         "rescue/loss_after": report.fidelity.loss_after,
@@ -76,7 +77,7 @@ def rescue_figures(report: Report) -> dict[str, float]:
 
 
 def rescue_in_words(step: int, figures: dict[str, float]) -> str:
-    before, ceiling = short(figures["rescue/max_logit_before"]), short(figures["rescue/ceiling"])
+    before, ceiling = short(figures["rescue/max_logit_before"]), short(figures[RESCUE_CEILING])
     words = f"Rescued at step {step}: QK-norm now holds attention logits under {ceiling}, down from {before}"
     if "rescue/loss_before" in figures:
         words += f". Held-out loss went from {figures['rescue/loss_before']:.3f} to {figures['rescue/loss_after']:.3f}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..checkpoint.config import resolve
 from ..checkpoint.location import locate
@@ -38,6 +39,8 @@ def follow_rescue(trainer: Any, checkpoint: Path) -> None:
     if qk_norms(trainer.model):
         trainer.model.config.update(notes)  # a later rescue may have changed them
         return
+    if is_deepspeed_zero3_enabled():  # it shards each module as it is built
+        raise norms_would_be_dropped(checkpoint)
 
     try:
         source = check_patchable(trainer.model, may_have_norms=False)
@@ -79,9 +82,9 @@ def _convert_and_reload(trainer: Any, source: Architecture, target: Architecture
 
 
 def _placeholders(model: nn.Module, target: Architecture) -> dict[str, Tensor]:
-    """Zeros for the parameters that the model lacks, or has in another shape."""
+    """Zeros for the parameters that the model lacks."""
     own = _shapes(model)
-    return {name: torch.zeros(shape) for name, shape in _shapes(target.skeleton).items() if own.get(name) != shape}
+    return {name: torch.zeros(shape) for name, shape in _shapes(target.skeleton).items() if name not in own}
 
 
 @torch.no_grad()

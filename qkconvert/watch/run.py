@@ -38,6 +38,7 @@ class WatchedRun:
     def arm(self, preprocessors: Preprocessors | None, trainer_args: Any = None) -> None:
         """Get ready to rescue the run, or say now why that won't be possible."""
         try:
+            _refuse_mirrored(trainer_args)
             if not is_sharded(self.model):
                 self._rescue = LiveRescue(self.model, self._optimizer, preprocessors)
             elif trainer_args:
@@ -160,3 +161,10 @@ class WatchedRun:
         if topic not in self._warned and is_first_process():
             warn(text)
         self._warned.add(topic)
+
+
+def _refuse_mirrored(trainer_args: Any) -> None:
+    """TRL can copy the weights into a second model as it trains, which would have no place for the norms."""
+    for option in ("use_vllm", "sync_ref_model"):
+        if getattr(trainer_args, option, False):
+            raise InputError(f"With {option}, the weights are copied to another model.", "Convert before training.")

@@ -8,6 +8,7 @@ from .parts import setting
 
 MAX_LOGIT = "attention/max_logit"
 MAX_CENTERED_LOGIT = "attention/max_centred_logit"
+RESCUE_CEILING = "rescue/ceiling"
 
 EXPLODED_LOGIT = 100
 _SURELY_EXPLODED = 200  # a pretrained model may rest between the two, so there its logits must also have grown
