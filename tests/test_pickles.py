@@ -174,7 +174,7 @@ def test_a_full_disk_is_explained(tmp_path):
     assert caught.value.__cause__.errno == errno.ENOSPC
 
 
-def test_only_a_few_computed_tensors_are_held_at_once(tmp_path):
+def test_computed_tensors_are_dropped_once_they_are_written(tmp_path):
     held, most = weakref.WeakSet(), []
 
     def compute(value):
@@ -185,4 +185,4 @@ def test_only_a_few_computed_tensors_are_held_at_once(tmp_path):
 
     write_pickle([Lazy((1000,), torch.float32, partial(compute, value)) for value in range(50)], tmp_path / "a.pt")
     assert [tensor[0] for tensor in torch.load(tmp_path / "a.pt")] == list(range(50))
-    assert max(most) <= 3
+    assert max(most) <= 2

@@ -1,13 +1,11 @@
-"""Write what checkpoint/pickles.py reads, as torch.save would, holding little more than one tensor at a time."""
+"""Write what checkpoint/pickles.py reads, as torch.save would, holding one piece of a tensor at a time."""
 
 import io
 import pickle
 import struct
 import zipfile
-from collections import OrderedDict, deque
-from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,7 +18,6 @@ from ..errors import machine_failures
 
 _PythonPickler: Any = pickle._Pickler
 _ALIGNMENT = 64  # of each tensor in the file, which torch.load(mmap=True) relies on
-_AHEAD = 12  # about one layer's changed state, and never more bytes than the largest tensor has
 _ZIP64_FIELD_BYTES = 20
 _PADDING_FIELD = struct.Struct("<2sH")
 
@@ -49,22 +46,8 @@ def write_archive(tree: Any, file: IO[bytes]) -> None:
 
         for name, content in {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}.items():
             add(name, len(content), [content])
-        with closing(_computed_ahead(list(pickler.storages))) as contents:
-            for (storage, key), pieces in zip(pickler.storages.items(), contents, strict=True):
-                add(f"data/{key}", storage.nbytes, map(bytes_of, pieces))
-
-
-def _computed_ahead(tensors: list[Storage]) -> Generator[Iterable[torch.Tensor], None, None]:
-    """Each tensor's pieces. A second thread works out the next few that can't be streamed, while others are copied."""
-    waiting = deque(tensor for tensor in tensors if not tensor.stream)
-    budget = max((tensor.nbytes for tensor in tensors), default=0)
-    started: deque[tuple[int, Future[list[torch.Tensor]]]] = deque()
-    with ThreadPoolExecutor(1) as worker:
-        for tensor in tensors:
-            while waiting and len(started) < _AHEAD and waiting[0].nbytes + sum(size for size, _ in started) <= budget:
-                upcoming = waiting.popleft()
-                started.append((upcoming.nbytes, worker.submit(list, upcoming.pieces())))
-            yield tensor.pieces() if tensor.stream else started.popleft()[1].result()
+        for storage, key in pickler.storages.items():
+            add(f"data/{key}", storage.nbytes, map(bytes_of, storage.pieces()))
 
 
 class RecordPickler(_PythonPickler):
