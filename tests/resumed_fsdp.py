@@ -3,6 +3,7 @@
 accelerate itself picks FSDP only on accelerators, so it is told to here. The rest is its own code and the Trainer's.
 """
 
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,8 @@ import tiny
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
+
+import qkconvert
 
 
 def sharding_trainer(state_dict_type, *arguments, **options):
@@ -36,9 +39,23 @@ def convert_on_one(base, checkpoint, out):
     dist.barrier()
 
 
+def rescue_on_one(checkpoint, out):
+    """Through `rescue`, which must find the config and the tokenizer in the run's folder."""
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.copy(Path(__file__).parent / "trained/config.json", checkpoint.parent)
+        tiny.tokenizer().save_pretrained(checkpoint.parent)
+        rescued = qkconvert.rescue(checkpoint.parent, out.with_name("new"), step=resuming.SAVED, tokens=tiny.TOKENS)
+        Path(rescued.out).rename(out)
+    dist.barrier()
+
+
 if __name__ == "__main__":
     for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
         work, model = Path(sys.argv[1], kind), tiny.model("qwen2", tie_word_embeddings=True)
+        if "--losses" in sys.argv:
+            resuming.compare_losses(work, partial(sharding_trainer, kind), rescue_on_one)
+            continue
         _, resumed = resuming.resume_and_compare(
             model, work, partial(sharding_trainer, kind), partial(convert_on_one, work / "base")
         )

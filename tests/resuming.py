@@ -1,6 +1,7 @@
 """Short training runs of tiny models, to convert and resume."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import tiny
 import torch
@@ -109,3 +110,18 @@ def run_printed(lines, old_folder, **arguments):
     names["trainer"].add_callback(Steps())
     exec("\n".join(lines[first:]), names)
     return taken
+
+
+def compare_losses(folder, cls=Trainer, convert=tiny.convert):
+    """A trained model's next 20 losses, with and without a conversion."""
+    settings = {"max_steps": SAVED + 20, "per_device_train_batch_size": 4}
+    first = trainer(tiny.load(Path(__file__).parent / "trained"), folder / "first", cls, **settings)
+    first.train()
+    convert(folder / "first" / f"checkpoint-{SAVED}", folder / "out")
+    second = trainer(tiny.load(folder / "out"), folder / "second", cls, **settings)
+    second.train(resume_from_checkpoint=str(folder / "out"))
+    assert logged(second, "learning_rate") == logged(first, "learning_rate")
+    pairs = list(zip(logged(first, "loss"), logged(second, "loss"), strict=True))[SAVED:]
+    excess = max(resumed - alone for alone, resumed in pairs)
+    print(f"{folder.name}: at most {excess:.4f} above the untouched run's loss")
+    assert excess < 0.05

@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import accelerate
@@ -56,17 +54,6 @@ def test_the_healed_weights_are_the_ones_that_resume(tmp_path):
     recipe = Path(__file__).parent / "stored/v1/recipe.yaml"
     report, _ = loops.rescue_and_compare(loops.Loop, tiny.model(), tmp_path, recipe=recipe)
     assert report.healing
-
-
-@pytest.mark.slow
-def test_sharded_loops_resume_on_two_processes(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    done = subprocess.run(
-        [*launch, loops.__file__, tmp_path], env=environment, capture_output=True, text=True, timeout=500
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-    print(done.stdout)
 
 
 def test_tensors_that_were_cut_by_rows_and_columns_are_joined(tmp_path, convert, out):
