@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from .results.plan import Plan
     from .results.record import Report
     from .results.rescue import Rescue
+    from .results.reversion import Reversion
     from .results.verification import Verification
     from .verbs.convert import convert
     from .verbs.heal import heal
     from .verbs.inspect import inspect
     from .verbs.patch import patch
     from .verbs.rescue import rescue
+    from .verbs.revert import revert
     from .verbs.verify import verify
     from .watch.callback import LogitWatch
 
@@ -30,12 +32,14 @@ __all__ = [
     "Plan",
     "Report",
     "Rescue",
+    "Reversion",
     "Verification",
     "convert",
     "heal",
     "inspect",
     "patch",
     "rescue",
+    "revert",
     "verify",
 ]
 
@@ -45,8 +49,9 @@ _HOMES = {
     "Plan": "results.plan",
     "Report": "results.record",
     "Rescue": "results.rescue",
+    "Reversion": "results.reversion",
     "Verification": "results.verification",
-    **{verb: f"verbs.{verb}" for verb in ("convert", "heal", "inspect", "patch", "rescue", "verify")},
+    **{verb: f"verbs.{verb}" for verb in ("convert", "heal", "inspect", "patch", "rescue", "revert", "verify")},
 }
 
 

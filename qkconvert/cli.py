@@ -17,7 +17,7 @@ from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, EXPLODED_CEILING, DataDty
 from .progress import say
 
 BAD_INPUT, CHECK_FAILED, INTERRUPTED = 2, 3, 130
-_COMMANDS = ("convert", "heal", "verify", "inspect", "rescue")
+_COMMANDS = ("convert", "heal", "verify", "inspect", "rescue", "revert")
 
 app = typer.Typer(
     add_completion=False,
@@ -60,6 +60,7 @@ _BIAS = (
     "Add biases to q, k and v. They about halve KL, but mlx-lm can't load the result.  "
     "[default: only if the check would fail without]"
 )
+_LIKE_SOURCE = "Put q and k in this model's coordinates, so that its adapters and merges apply."
 _MAX_LOGIT = (
     "Scale down (cool) heads until no attention logit can pass X. auto takes the lowest X that costs no loss; none "
     f"keeps even exploded logits.  [default: cool only if a logit could pass {EXPLODED_CEILING}]"
@@ -165,6 +166,29 @@ def heal(
 ) -> None:
     """Lower a conversion's remaining KL, by distilling its source into it with LoRA."""
     _run("heal", **locals())
+
+
+@app.command()
+def revert(
+    model: Annotated[str, Argument(metavar="MODEL", help="A converted model, trained or not, or an adapter on one.")],
+    out: Out,
+    like: Annotated[str | None, Option(metavar="SOURCE", help=_LIKE_SOURCE)] = None,
+    data: Data = None,
+    data_dtype: IdDtype = None,
+    tokens: Tokens = None,
+    seq_len: SeqLen = None,
+    max_kl: MaxKl = None,
+    device: Device = None,
+    revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    config: Config = None,
+    trust_remote_code: Trust = False,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Write MODEL in its source's architecture, without the norms, and check it."""
+    _run("revert", **locals())
 
 
 @app.command()

@@ -138,7 +138,9 @@ class Checkpoint:
         return settings
 
     def record(self) -> Report | None:
-        return read_record(self.given.fetch(RECORD_FILE)) if RECORD_FILE in self.given.sizes else None
+        """Its conversion's record, if it has one. A reverted model's is of another kind."""
+        has_record = RECORD_FILE in self.given.sizes and self.architecture.has_qk_norm
+        return read_record(self.given.fetch(RECORD_FILE)) if has_record else None
 
     def describe(self) -> Source:
         """The source for the record, naming any other model that a part of it came from."""

@@ -69,7 +69,7 @@ class LayerFit:
             fitted = fit_ballast(
                 heads,
                 self._context,
-                self._inputs,
+                self.inputs,
                 self.sample,
                 style=options.style,
                 headroom=options.headroom,
@@ -77,13 +77,13 @@ class LayerFit:
                 like=self._template(self._like) if self._like else None,
             )
         else:
-            fitted = fit_gains_only(heads, self._inputs, style=options.style, measured=options.init == "rms")
-        return fitted if self._order is None else fitted.reordered(self._order.argsort())
+            fitted = fit_gains_only(heads, self.inputs, style=options.style, measured=options.init == "rms")
+        return fitted if self.order is None else fitted.reordered(self.order.argsort())
 
     def heads(self) -> Heads:
         """A copy to work on."""
-        q, k = self._by_head("q_proj"), self._by_head("k_proj")
-        order = slice(None) if self._order is None else self._order
+        q, k = self.by_head("q_proj"), self.by_head("k_proj")
+        order = slice(None) if self.order is None else self.order
         heads = Heads(q[:, order], k[:, order], self._has_bias)
         if norms := self._architecture.norms_of(self.layer.attention):
             heads.absorb_norms(torch.cat(self.sample), (norms[0].weight[order], norms[1].weight[order]))
@@ -105,13 +105,13 @@ class LayerFit:
             parts = [f"{self._path}{projection}.{part}" for part in ("weight", "bias")]
             rows = torch.column_stack([tensors.read(name) for name in parts if name in tensors])
             w_HdD = rows.to(self.layer.model.device).float().unflatten(0, (heads, -1))[:, :dim]  # without any gates
-            sides.append(w_HdD if self._order is None else w_HdD[:, self._order])
+            sides.append(w_HdD if self.order is None else w_HdD[:, self.order])
         template = Template(other.choices(self.layer.index), Heads(sides[0], sides[1], self._has_bias))
         for key_head, pair, _ in template.choices.ballast:
             template.heads.empty(key_head, [pair])
         return template
 
-    def _inputs(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def inputs(self) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in self._text.batches:
             yield self._prepared(self._text.read_batch(batch)), torch.stack([self._weights[i] for i in batch])
 
@@ -125,7 +125,7 @@ class LayerFit:
         name = how.source.removeprefix(self._architecture.layer_path(self.layer.index))
         return how.cut_and_scaled(self.layer.module.get_parameter(name))
 
-    def _by_head(self, projection: str) -> Tensor:
+    def by_head(self, projection: str) -> Tensor:
         """[heads, head size, inputs], with any bias as the last column."""
         weight = self._plain(f"{projection}.weight")
         if f"{self._path}{projection}.bias" in self._translated.added_biases:
@@ -140,7 +140,7 @@ class LayerFit:
         cos, sin = (part[0, span, : self._rotary_dim // 2] for part in self._call.kwargs["position_embeddings"])
         still = (0, (dim - self._rotary_dim) // 2)
         return Context(
-            v_KdD=self._by_head("v_proj"),
+            v_KdD=self.by_head("v_proj"),
             o_HdD=self.layer.attention.o_proj.weight.T.unflatten(0, (-1, dim)),
             cos_TP=nn.functional.pad(cos, still, value=1),
             sin_TP=nn.functional.pad(sin, still),
@@ -156,7 +156,7 @@ class LayerFit:
         return self._call.kwargs["position_embeddings"][0].shape[-1] if has_rope else 0
 
     @cached_property
-    def _order(self) -> Tensor | None:
+    def order(self) -> Tensor | None:
         """The fit pairs channel p with p + d/2. Where RoPE turns only some, the others are paired up behind those."""
         channels = torch.arange(self._architecture.head_dim, device=self.layer.model.device)
         if self._rotary_dim in (0, len(channels)):

@@ -51,11 +51,11 @@ class SelfCheck:
     def step(self, source: Layer, converted: Layer, cooling: LayerCooling, ballast: Ballast) -> LayerCheck:
         uncooled = self._uncooled
         is_still_reference = uncooled is not None and not cooling and uncooled.equals(self.reference)
-        peak = peak_before = _advance_to_peak(self.reference, source.cooled(cooling))
+        peak = peak_before = advance_to_peak(self.reference, source.cooled(cooling))
         if uncooled and is_still_reference:
             uncooled.copy(self.reference.store, uncooled.store)
         elif uncooled:
-            peak_before = _advance_to_peak(uncooled, source)
+            peak_before = advance_to_peak(uncooled, source)
 
         self.converted.advance(converted)
         self._unscaled.advance(converted)
@@ -129,7 +129,7 @@ def spread_window(window: Window, architecture: Architecture) -> Window:
     return Window(ids, window.kind, positions=positions)
 
 
-def _advance_to_peak(activations: Activations, layer: Layer) -> float:
+def advance_to_peak(activations: Activations, layer: Layer) -> float:
     peaks: list[Tensor] = []
     activations.advance(layer, lambda inputs: peaks.append(inputs.peak()))
     # The long-range window is unlike any real text, so its logits would only flatter the ceiling.

@@ -1,5 +1,7 @@
 """From a source's config to its converted model's config.json."""
 
+import copy
+
 from transformers import CONFIG_MAPPING
 
 from .. import modeling
@@ -19,6 +21,10 @@ _SUPERSEDED = {
     *("sliding_window", "use_sliding_window", "attention_bias", "mlp_bias"),
 }
 _LABELS = ("id2label", "label2id", "num_labels", "problem_type", "classifier_dropout")
+SOURCE_KEY = "qk_norm_source"  # a note for `revert`. It lies in the config, which is all that a trainer saves
+_OF_THE_FILES = {
+    *("auto_map", "attn_implementation", "transformers_weights", "transformers_version", "dtype", "torch_dtype"),
+}
 
 
 def translate(source: Architecture) -> RawConfig:
@@ -61,7 +67,19 @@ def converted_fields(source: Architecture, raw: RawConfig, style: str, bias: boo
     else:
         labels = {key: raw[key] for key in _LABELS if key in raw}
         fields = _text_fields(source, raw, style, bias) | labels
-    return with_gguf_stop(_with_classes(fields, source.task))
+    # One level down, or the source's class would find its model type there and load this model without a warning.
+    note = {SOURCE_KEY: {"config": portable(raw)}}
+    return with_gguf_stop(_with_classes(fields, source.task)) | note
+
+
+def portable(raw: RawConfig) -> RawConfig:
+    """A copy of a config without what describes its own files and their place, such as `_name_or_path`."""
+    kept = {key: value for key, value in raw.items() if key not in _OF_THE_FILES and not key.startswith("_")}
+    return {key: portable(value) if _is_part(key, value) else copy.deepcopy(value) for key, value in kept.items()}
+
+
+def _is_part(key: str, value: object) -> bool:
+    return key.endswith("_config") and isinstance(value, dict)
 
 
 def _untranslated(source: Architecture, raw: RawConfig) -> RawConfig:
@@ -81,7 +99,7 @@ def _text_fields(source: Architecture, raw: RawConfig, style: str, bias: bool) -
             raise NoTargetError(f"its one exact target, {model_type}, has no biases. Leave out --bias")
         fields[key] = True
     if style == "qwen3":
-        return fields if model_type.startswith(OURS) else _window_stated_once(_rope_for_transformers_4(fields))
+        return fields if model_type.startswith(OURS) else _window_stated_once(rope_for_transformers_4(fields))
     if model_type == "qknorm_granite":
         return fields | {"qk_norm_style": style}
     if source.is_vision_language or model_type not in ("qwen3", "qwen3_moe"):
@@ -112,7 +130,7 @@ def _with_classes(fields: RawConfig, task: Task) -> RawConfig:
     return fields | code | {"architectures": [classes[CONFIG_MAPPING[kind]].__name__]}
 
 
-def _rope_for_transformers_4(fields: RawConfig) -> RawConfig:
+def rope_for_transformers_4(fields: RawConfig) -> RawConfig:
     """The config with RoPE in transformers 4's keys.
 
     Version 5 reads those too, unless `rope_parameters` is there. Under a custom type they crash tokenizers.

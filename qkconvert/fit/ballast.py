@@ -3,7 +3,7 @@
 V counts normalized vectors, C the choices of headroom, and B the windows of a batch, which have N tokens in all.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -64,12 +64,12 @@ class Filled(NamedTuple):
 
 def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: bool, eps: float) -> list[Filled]:
     """For each side, the fit at the lowest headroom that does as well as the highest."""
-    gram, firsts = _measure(sides, inputs)
+    gram, firsts = gram_and_firsts(_measured(sides, inputs))
     capacities = [side.capacities(shared) for side in sides]
 
     # One Gram matrix serves both sides, as they differ only in the weight of the first tokens.
     problems = [
-        _Regression(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), capacity_CV.numel(), has_bias)
+        Regression(gram.addmm(firsts.T, firsts, alpha=side.first_token_share), capacity_CV.numel(), has_bias)
         for side, capacity_CV in zip(sides, capacities, strict=True)
     ]
     for batch, (x_BTD, _) in enumerate(inputs()):
@@ -88,22 +88,30 @@ def fit_rows(sides: tuple[Side, Side], inputs: Inputs, shared: bool, has_bias: b
     return chosen
 
 
-def _measure(sides: tuple[Side, Side], inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _measured(sides: tuple[Side, Side], inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
+    """The batches, which each side measures on their way."""
+    for batch in inputs():
+        for side in sides:
+            side.measure(*batch)
+        yield batch
+
+
+def gram_and_firsts(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """The Gram matrix (lower triangle) of all but the windows' first inputs, and those times sqrt(window length)."""
-    size = sides[0].w_VdD.shape[-1]
-    gram, firsts = sides[0].w_VdD.new_zeros(size, size), []
-    for x_BTD, weight_BT in inputs():
+    gram, firsts = torch.empty(0), list[Tensor]()
+    for x_BTD, weight_BT in batches:
+        size = x_BTD.shape[-1]
+        if not firsts:
+            gram = x_BTD.new_zeros(size, size)
         rest_ND = (x_BTD[:, 1:] * weight_BT[:, 1:, None].sqrt()).flatten(0, 1)
         for start in range(0, size, _GRAM_BLOCK):
             end = start + _GRAM_BLOCK
             gram[start:end, :end].addmm_(rest_ND[:, start:end].T, rest_ND[:, :end])
         firsts.append(x_BTD[:, 0] * x_BTD.shape[1] ** 0.5)
-        for side in sides:
-            side.measure(x_BTD, weight_BT)
     return gram, torch.cat(firsts)
 
 
-class _Regression:
+class Regression:
     """Weighted ridge regression. A bias goes unpenalized, which is the same as centring."""
 
     def __init__(self, gram: Tensor, targets: int, has_bias: bool) -> None:
@@ -125,6 +133,9 @@ class _Regression:
                 rows_DV = shorter_DV
                 break
         return rows_DV.T.float().to(self._gram.device)
+
+    def rows(self, ridge: float) -> Tensor:
+        return self._solve(ridge)[0].T.float().to(self._gram.device)
 
     def _solve(self, ridge: float) -> tuple[Tensor, float]:
         """The rows and their squared error. Reads only the Gram matrix's lower triangle."""

@@ -17,7 +17,7 @@ from .styles import STYLES, Channels
 _PROJECTIONS = ("q_proj", "k_proj")
 HEADROOM_SHARES = (0.6, 0.75, 1)  # headroom raises the ceiling, so a layer takes less where that costs nothing
 _KEY_TILT = 0.15  # a key's length says more than a query's, so keys get more of the headroom
-_SINK_SHARE = 0.25  # the first token's key is short, and most attention rests on it
+SINK_SHARE = 0.25  # the first token's key is short, and most attention rests on it
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def fit_ballast(
 
     # The first query sees one key, so its length is of no account, and fitting it would take huge weights.
     q = Side(norm.vectors(heads.q_HdD), q_headrooms, first_token_share=0)
-    k = Side(norm.vectors(heads.k_KdD), k_headrooms, first_token_share=_SINK_SHARE)
+    k = Side(norm.vectors(heads.k_KdD), k_headrooms, first_token_share=SINK_SHARE)
     q_fit, k_fit = fit_rows((q, k), inputs, norm.shares_gain, heads.has_bias, eps)
     for side, side_channels, fit in zip((q, k), channels, (q_fit, k_fit), strict=True):
         side.w_VdD[list(range(len(side_channels))), side_channels] = fit.rows_VD

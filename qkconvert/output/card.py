@@ -12,7 +12,7 @@ from ..checkpoint.location import Location, is_repo_id
 from ..families.runtimes import keeps_its_chat_format, runtime_problems, verdict
 from ..progress import printable
 from ..results.privacy import is_path, without_paths
-from ..results.record import RECORD_FILE, Report, shareable
+from ..results.record import RECORD_FILE, Report, Source, shareable
 from .tables import Rows, fidelity_rows
 
 _INHERITED = ("license", "license_name", "license_link", "language", "base_model")
@@ -29,32 +29,32 @@ _MARKUP = re.compile(
 def write_card(folder: Path, report: Report, origin: Checkpoint, config: dict[str, Any]) -> None:
     """Write README.md. `origin` is the model that this one was made from, and `config` this one's config."""
     report = shareable(report)
-    name = _text(report.source.name)
+    name = inert(report.source.name)
     style = config.get("qk_norm_style", "qwen3")
     healed = " and healed with LoRA" if report.healing else ""
     runtimes = runtime_problems(config, export_features_of(origin))
     sections = [
-        f"---\n{yaml.safe_dump(_metadata(report, origin), sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(front_matter_of(report.source, origin), sort_keys=False)}---",
         f"# {name} with QK-norm",
-        *(f"> **This model failed its self-check.** {_text(failure)}" for failure in report.failures()),
+        *(f"> **This model failed its self-check.** {inert(failure)}" for failure in report.failures()),
         f"This is {name}, with a norm on its attention queries and keys (style `{style}`), added by qkconvert{healed}. "
         f"The source's licence still applies. `{RECORD_FILE}` has the options and each layer's figures.",
         *_how_to_load(report, origin.architecture.task.auto_class, config),
         "## Self-check",
-        _table(("Measure", "Result"), fidelity_rows(report)),
+        markdown_table(("Measure", "Result"), fidelity_rows(report)),
         "## Runtimes",
-        _table(("Runtime", "Verdict"), [(name, verdict(name, problems)) for name, problems in runtimes.items()]),
+        markdown_table(("Runtime", "Verdict"), [(name, verdict(name, found)) for name, found in runtimes.items()]),
         "## Take care",
         "\n".join(f"- {caution}" for caution in _cautions(report, config, origin.stores_output_bias)),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
-def _metadata(report: Report, origin: Checkpoint) -> dict[str, Any]:
-    """The card's front matter."""
+def front_matter_of(source: Source, origin: Checkpoint) -> dict[str, Any]:
+    """The front matter of the card of a model that was made from `origin`."""
     metadata = _inherited_metadata(origin)
-    if report.source.revision:
-        metadata["base_model"] = report.source.name
+    if source.revision:
+        metadata["base_model"] = source.name
     if not _is_hub_id(metadata.get("base_model")):  # a trainer writes a local path there
         metadata.pop("base_model", None)
     pipeline = origin.architecture.task.pipeline
@@ -86,7 +86,7 @@ def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) 
     if not keeps_its_chat_format(report.source.model_type):
         cautions.append(
             "A server that picks its chat format or tool parser from the architecture will pick another model's. "
-            f"Tell it to use the source's ({_text(report.source.model_type)})."
+            f"Tell it to use the source's ({inert(report.source.model_type)})."
         )
     if config.get("text_config", config).get("attention_bias") and not stores_output_bias:
         cautions.append(
@@ -94,7 +94,7 @@ def _cautions(report: Report, config: dict[str, Any], stores_output_bias: bool) 
             "would train it, and vLLM drops it. `qkconvert.LogitWatch` holds it at zero; or freeze it in a new run: "
             "`for layer in model.get_decoder().layers: layer.self_attn.o_proj.bias.requires_grad_(False)`."
         )
-    return cautions + [_text(warning) for warning in report.warnings]
+    return cautions + [inert(warning) for warning in report.warnings]
 
 
 def _inherited_metadata(origin: Checkpoint) -> dict[str, Any]:
@@ -128,11 +128,11 @@ def _is_flat(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
 
 
-def _table(header: tuple[str, str], rows: Rows) -> str:
+def markdown_table(header: tuple[str, str], rows: Rows) -> str:
     return "\n".join(f"| {left} | {right} |" for left, right in [header, ("---", "---"), *rows])
 
 
-def _text(text: str) -> str:
+def inert(text: str) -> str:
     """Foreign text, made inert as Markdown and HTML."""
     escaped = _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -69,6 +69,8 @@ class Job(Result):
     def _command(self) -> str:
         if "teacher" in self.models:
             return "`heal`"
+        if "normed model" in self.models:
+            return "`revert`"
         return "`convert --heal`" if self.heals else "`convert`"
 
 

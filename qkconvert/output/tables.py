@@ -6,7 +6,7 @@ from collections import Counter
 from ..families.runtimes import verdict
 from ..results.inspection import Inspection
 from ..results.plan import Plan, PlannedHealing
-from ..results.record import AddedBias, Checked, Cooling, LayerCooling, Report, short
+from ..results.record import AddedBias, Checked, Cooling, Fidelity, LayerCooling, Report, short
 from ..results.verification import Verification
 
 Rows = list[tuple[str, str]]
@@ -123,8 +123,13 @@ def cap_rows(inspection: Inspection) -> Rows:
 
 
 def _error_rows(result: Checked) -> Rows:
-    fidelity = result.fidelity
     source = "cooled source" if result.cooling and result.cooling.layers else "source"
+    healing = result.healing if isinstance(result, Report) else []
+    return distance_rows(result.fidelity, source, healing[-1].kl_before if healing else None)
+
+
+def distance_rows(fidelity: Fidelity, source: str, kl_before_healing: float | None = None) -> Rows:
+    """`source` names the model that it was compared with."""
     on = f"on {fidelity.tokens:,} held-out tokens"
     if fidelity.score_shift is not None:
         rows = [("Scores move by", f"{fidelity.score_shift:.3f} of their spread in the {source}, {on}")]
@@ -141,8 +146,8 @@ def _error_rows(result: Checked) -> Rows:
     if fidelity.kl is None:
         return rows
 
-    if isinstance(result, Report) and result.healing:
-        rows.append(("KL before healing", f"{result.healing[-1].kl_before:.4f}"))
+    if kl_before_healing is not None:
+        rows.append(("KL before healing", f"{kl_before_healing:.4f}"))
     rows += [("Same top token", f"{fidelity.top1:.1%}"), ("Perplexity ratio", f"{fidelity.ppl_ratio:.4g}")]
     if fidelity.recall_ppl_ratio is not None:
         rows.append(("Recall perplexity ratio", f"{fidelity.recall_ppl_ratio:.4g}"))

@@ -20,7 +20,12 @@ _PLAIN_CLASS = "PreTrainedTokenizerFast"  # transformers 4 and 5 both know it, a
 
 
 def copy_tokenizer(
-    location: Location, tokenizer: PreTrainedTokenizerBase, folder: Path, config: Any, trust_remote_code: bool
+    location: Location,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    config: Any,
+    trust_remote_code: bool,
+    is_reverted: bool = False,
 ) -> None:
     """Copy the files, and prove that a model with this config will get `tokenizer`'s ids from them.
 
@@ -37,6 +42,12 @@ def copy_tokenizer(
         _write_plain(folder, settings, source)
         copied = TokenizerVariants.as_users_load(folder, config, trust_remote_code)
         difference = difference_for_users(tokenizer, copied)
+    if difference and is_reverted:  # some model types, such as Qwen2's, overrule the class that the files name
+        warn(
+            f"As it does for the source, transformers 5 loads this tokenizer in a class that differs in {difference}. "
+            "PreTrainedTokenizerFast.from_pretrained gives the one that the converted model had."
+        )
+        return
     if difference:
         raise InputError(
             f"Under the new model type, the tokenizer of {location.name} would differ in {difference}.",

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import transformers
@@ -37,11 +38,11 @@ def fetch_auxiliary_files(origin: Checkpoint) -> None:
         origin.generation_config()  # it is rewritten, so it must be readable
 
 
-def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors) -> None:
+def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors, rename: Callable[[str], str] = str) -> None:
     stored = {name: name for name in origin.tensors.entries}  # an adapter may bring a head
     stored |= {name: entry.key for name, entry in origin.weights.entries.items()}
     names = sorted(tensors.entries, key=_with_padded_numbers)
-    write_shards(folder, tensors, {name: origin.architecture.saved_name(name, stored) for name in names})
+    write_shards(folder, tensors, {name: rename(origin.architecture.saved_name(name, stored)) for name in names})
 
 
 def _with_padded_numbers(name: str) -> str:
@@ -51,22 +52,31 @@ def _with_padded_numbers(name: str) -> str:
 
 def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: Report) -> None:
     """Write all but the weights and the tokenizer. The config comes last, since nothing loads without it."""
-    for name, (location, file) in _auxiliary_files(origin).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(location.fetch(file), folder / name)
-    if origin.adapter and (generation := origin.generation_config()) is not None:
-        write_json(folder / GENERATION_FILE, generation)
+    copy_auxiliary_files(folder, origin)
     for path in modeling.source_files(fields):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, report, origin, fields)
     write_record(folder, report)
     remember_source(report)
+    write_config(folder, origin, with_gguf_stop(fields))
+
+
+def copy_auxiliary_files(folder: Path, origin: Checkpoint) -> None:
+    for name, (location, file) in _auxiliary_files(origin).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(location.fetch(file), folder / name)
+    if origin.adapter and (generation := origin.generation_config()) is not None:
+        write_json(folder / GENERATION_FILE, generation)
+
+
+def write_config(folder: Path, origin: Checkpoint, fields: RawConfig) -> None:
+    """Call after the last read of `origin`."""
     origin.check_unchanged()
     write_json(folder / "config.json", _saved_config(fields, origin))
 
 
 def _saved_config(fields: RawConfig, origin: Checkpoint) -> RawConfig:
-    config = with_gguf_stop(fields) | {
+    config = fields | {
         "dtype": origin.default_dtype_name,
         # Without this, transformers 4.57 takes any large tokenizer for Mistral's, and asks to change its regex.
         "transformers_version": transformers.__version__,
