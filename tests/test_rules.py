@@ -13,7 +13,7 @@ from torch.optim import AdamW, Muon
 import qkconvert
 from qkconvert.checkpoint.lazy import Lazy, map_leaves
 from qkconvert.checkpoint.pickles import read_pickle
-from qkconvert.checkpoint.training_state import OptimizerState, TrainingState
+from qkconvert.checkpoint.training_state import CannotCarry, OptimizerState, TrainingState
 from qkconvert.images.selection import select
 from qkconvert.options import FitOptions
 from qkconvert.resume.carry import Carry
@@ -271,6 +271,24 @@ def test_an_ema_by_name_or_by_position(rescue):
 def test_a_copy_that_cannot_be_placed_is_noticed(rescue):
     copies, _ = copies_of(rescue, {name.replace(".", ""): t for name, t in rescue.source.state_dict().items()})
     assert (copies.count, copies.has_others) == (0, True)
+
+
+def test_what_an_optimizer_holds_beside_its_parameters_states(rescue):
+    """A count of its own is kept, a list of slow weights is converted, and weights under unknown keys are refused."""
+    model, optimizer = rescue.stepped(lambda model: AdamW(model.parameters()))
+    saved = optimizer.state_dict() | {"slow": [0.9 * p.detach() for p in model.parameters()]}
+    saved["state"]["k"] = 4
+
+    def carried():
+        state = TrainingState([OptimizerState.of(map_leaves(saved, torch.Tensor, Lazy.of))])
+        return Carry(state, rescue.mapping).apply(rescue.converted).optimizers[0].state_dict(with_names=False)
+
+    after = carried()
+    assert after["state"]["k"] == 4
+    assert_lags(after["slow"][list(rescue.target.state_dict()).index(Q)].load(), rescue)
+    saved["slow"] = dict(enumerate(saved["slow"]))
+    with pytest.raises(CannotCarry, match="may be their old weights"):
+        carried()
 
 
 def test_a_fused_projection_is_cut_in_every_entry(tmp_path):

@@ -33,6 +33,7 @@ class OptimizerState:
     groups: list[ParamGroup]
     states: dict[Key, ParamState]  # a parameter that has had no gradient yet has none
     extras: dict[str, Any] = field(default_factory=dict)  # what else its state_dict holds, which passes through
+    own_state: dict[str, Any] = field(default_factory=dict)  # entries of `state` that are no parameter's, likewise
 
     @classmethod
     def of(cls, state_dict: dict[str, Any]) -> "OptimizerState":
@@ -41,9 +42,12 @@ class OptimizerState:
         for group in state_dict["param_groups"]:
             settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
             groups.append(ParamGroup(settings, list(group["params"]), group.get("param_names")))
-        states = {key: dict(state) for key, state in state_dict.get("state", {}).items()}
+        keys = {str(key) for group in groups for key in group.keys}  # a distributed checkpoint makes strings of them
+        saved = state_dict.get("state", {})
+        states = {key: dict(state) for key, state in saved.items() if str(key) in keys}
+        own_state = {key: value for key, value in saved.items() if key not in states}
         extras = {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
-        return cls(groups, states, extras)
+        return cls(groups, states, extras, own_state)
 
     def state_dict(self, with_names: bool) -> dict[str, Any]:
         """What a torch optimizer loads. It has names only if it was built with them, from `named_parameters()`."""
@@ -51,7 +55,7 @@ class OptimizerState:
         for group in self.groups:
             names = {"param_names": group.names} if with_names else {}
             groups.append(group.settings | {"params": group.keys} | names)
-        return {"state": self.states, "param_groups": groups} | self.extras
+        return {"state": self.states | self.own_state, "param_groups": groups} | self.extras
 
     @property
     def is_numbered(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.lazy import Lazy, leaves
-from ..checkpoint.training_state import CannotCarry, Key, ParamGroup, ParamState, TrainingState
+from ..checkpoint.training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ..engine.conversion import Converted
 from ..errors import InputError
 from ..families.names import peers
@@ -21,6 +21,7 @@ from .param_mapping import ParamMapping
 from .rules import Role, Unpacked
 from .saved_names import SavedNames
 from .states import States
+from .weight_copies import WeightCopies
 
 _WATCH = "Watch the loss in the first steps."
 
@@ -66,6 +67,8 @@ class Carry:
         self._saved_names = SavedNames(mapping)
         self.outcome = Outcome(masters=bool(state.masters))
 
+        self._copies = WeightCopies([optimizer.extras for optimizer in state.optimizers], mapping)
+        self._refuse_unplaced_copies()
         naming = self._name(hints or Hints())
         self._old_groups = naming.groups
         self._new_groups = regroup(naming.groups, self._settings, mapping)
@@ -87,31 +90,22 @@ class Carry:
         """
         changes = Changes(self._mapping, converted)
         states = States(self._held, changes, can_reset_counts=self._is_numbered)
-        places = iter(range(len(self._groups)))
-        optimizers = []
-        for optimizer in self._state.optimizers:
-            numbers = itertools.count()
-            groups, by_key = [], dict[Key, ParamState]()
-            for group, place in zip(optimizer.groups, places, strict=False):
-                names = self._new_groups[place]
-                saved_names = list(map(self._saved_names.for_target, names))
-                keys: list[Key] = [next(numbers) if optimizer.is_numbered else name for name in saved_names]
-                groups.append(ParamGroup(group.settings, keys, saved_names))
-                for key, name in zip(keys, names, strict=True):
-                    if like := self._template(name, place):
-                        by_key[key] = states.of(name, like)
-            optimizers.append(replace(optimizer, groups=groups, states=by_key))
+        all_extras = self._copies.apply(converted)
+        optimizers, first_place = [], 0
+        for optimizer, extras in zip(self._state.optimizers, all_extras, strict=True):
+            optimizers.append(replace(self._new_optimizer(optimizer, first_place, states), extras=extras))
+            first_place += len(optimizer.groups)
         return replace(self._state, optimizers=optimizers, masters=self._masters(changes))
 
     # Naming.
 
     def _name(self, hints: Hints) -> Naming:
-        given = [
-            group.names if optimizer.is_numbered else list(map(str, group.keys)) for optimizer, group in self._groups
-        ]
+        given = []
+        for optimizer, group in self._groups:
+            given.append((group.names or []) if optimizer.is_numbered else list(map(str, group.keys)))
         sizes = [len(group.keys) for _, group in self._groups]
-        if [len(names or ()) for names in given] == sizes:
-            return Naming(self._saved_names.resolve([names or [] for names in given]))
+        if list(map(len, given)) == sizes:
+            return Naming(self._saved_names.resolve(given))
         if hints.names_file:
             return self._name_by_file(hints.names_file, sizes)
         naming = NameSearch(self._slots(), self._settings, self._mapping, hints.folder).run()
@@ -152,6 +146,14 @@ class Carry:
 
     # What can't be carried.
 
+    def _refuse_unplaced_copies(self) -> None:
+        """A wrapper such as Lookahead keeps its slow weights beside the parameters' states."""
+        own_states = [optimizer.own_state for optimizer in self._state.optimizers]
+        elsewhere = WeightCopies([self._settings, own_states], self._mapping)
+        if self._copies.has_others or elsewhere.has_others or elsewhere.count:
+            cause = "it holds matrices of the shape of q or k that belong to no parameter, and may be their old weights"
+            raise CannotCarry(cause, "Save the state of the optimizer that it wraps instead.")
+
     def _restart_doubtful(self, naming: Naming) -> None:
         names = [name for name in self._held if name in naming.doubtful]
         cause = "the saved state has no names, and more than one naming fits its shapes"
@@ -183,11 +185,25 @@ class Carry:
         outcome.carried = list(self._held)
         outcome.optimizers = list(dict.fromkeys(held.title for held in self._held.values()))
         roles = {role for held in self._held.values() for role in held.roles.values()}
-        outcome.holds_weights = not roles.isdisjoint([Role.WEIGHTS, Role.UNKNOWN])
+        outcome.holds_weights = bool(self._copies.count or roles & {Role.WEIGHTS, Role.UNKNOWN})
         outcome.decays_gains = decays_gains(self._new_groups, self._settings)
         outcome.guessed_gains = guessed_gains(self._old_groups, self._new_groups, self._mapping)
 
     # The new state.
+
+    def _new_optimizer(self, old: OptimizerState, first_place: int, states: States) -> OptimizerState:
+        """`first_place` is that of its first group, among all of the run's."""
+        numbers = itertools.count()
+        groups, by_key = [], dict[Key, ParamState]()
+        for place, group in enumerate(old.groups, first_place):
+            names = self._new_groups[place]
+            saved_names = list(map(self._saved_names.for_target, names))
+            keys: list[Key] = [next(numbers) if old.is_numbered else name for name in saved_names]
+            groups.append(ParamGroup(group.settings, keys, saved_names))
+            for key, name in zip(keys, names, strict=True):
+                if like := self._template(name, place):
+                    by_key[key] = states.of(name, like)
+        return OptimizerState(groups, by_key, own_state=old.own_state)
 
     def _template(self, name: str, place: int) -> str | None:
         """The source's parameter whose state this one's is made from. None leaves it for the optimizer to start."""

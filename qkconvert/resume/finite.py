@@ -14,7 +14,7 @@ from ..errors import InputError
 def _check_finite(tensor: Tensor, name: str) -> Tensor:
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():  # one pass, and no copy
         cause = f"The optimizer's state for {name} holds NaN or infinity, so the run had broken before this step."
-        raise InputError(cause, "Convert an earlier checkpoint, or the weights without their optimizer.")
+        raise InputError(cause, "Go back to an earlier checkpoint, or convert a copy with only the model's files.")
     return tensor
 
 

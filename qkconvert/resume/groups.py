@@ -32,13 +32,15 @@ def training_of(name: str, trained: Container[str], mapping: ParamMapping) -> Tr
     if not is_gain(name):
         return Training(with_parent, is_certain=True)
     mates = {mate: mapping.source_of(mate) in trained for mate in mapping.layer_mates(name)}
-    with_norms = any([mates.pop(norm) for norm in peers(name, mates)])  # noqa: C419
+    norms = peers(name, mates)
+    with_norms = any(mates[norm] for norm in norms)
     if with_parent == with_norms:
         return Training(with_parent, is_certain=True)
     # The script picks out the norms or the attention by name, and a gain's name has both "norm" and "self_attn".
-    attention = [mates.pop(mate) for mate in list(mates) if mate.startswith(mapping.attention_of(name))]
-    is_picked_to_train = not any(mates.values()) and (with_norms or all(attention))
-    return Training(is_picked_to_train, is_certain=False)
+    attention = [mate for mate in mates if mate.startswith(mapping.attention_of(name))]
+    with_attention = all(mates[mate] for mate in attention)
+    with_the_rest = any(mates[mate] for mate in mates.keys() - {*norms, *attention})
+    return Training((with_norms or with_attention) and not with_the_rest, is_certain=False)
 
 
 def regroup(old: Names, settings: Settings, mapping: ParamMapping) -> Names:

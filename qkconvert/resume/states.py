@@ -21,6 +21,8 @@ _MUON_MEMORY = 2  # its usual momentum of 0.95 averages twice as many steps as A
 
 
 class States:
+    """`held` is the source's state by name. Step counts can be reset only where each parameter loads its own."""
+
     def __init__(self, held: Mapping[str, Unpacked], changes: Changes, can_reset_counts: bool) -> None:
         self._held, self._changes, self._mapping = held, changes, changes.mapping
         self._can_reset_counts = can_reset_counts
@@ -39,9 +41,7 @@ class States:
             old = state.tensors[key]
             if (starts_over and role is Role.GRADIENT) or (resets and role is Role.SQUARE):
                 role = Role.UPDATE
-            compute = (
-                partial(self._started, name, role, like, key) if is_new else partial(self._mapped, name, role, old)
-            )
+            compute = partial(self._started if is_new else self._mapped, name, role, like, key)
             entries[key] = Lazy(self._mapping.target[name], old.dtype, partial(_rounded, compute, old.dtype))
         return state.pack(entries)
 
@@ -53,8 +53,8 @@ class States:
                 roles[key] = role_by_values(role, state.tensors[key].load(), self._changes.old_weights(source))
         return roles
 
-    def _mapped(self, name: str, role: Role, old: Lazy) -> Tensor:
-        tensor = old.load()
+    def _mapped(self, name: str, role: Role, like: str, key: str) -> Tensor:
+        tensor = self._held[like].tensors[key].load()
         if role is Role.WEIGHTS:
             return self._changes.weights(name, tensor)
         if role is Role.UPDATE and self._changes.is_fitted(name):
