@@ -156,6 +156,8 @@ def by_trainer(run, load, folder, checkpoint):
     trainer.remove_callback(transformers.PrinterCallback)
     witness = Witness(run, trainer)
     trainer.add_callback(witness)
+    if checkpoint:
+        trainer.add_callback(qkconvert.LogitWatch())
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     logs = [log for log in trainer.state.log_history if "loss" in log and log["step"] > SAVED]
     return witness.state, [log["loss"] for log in logs], [log["learning_rate"] for log in logs]
@@ -176,6 +178,7 @@ def own_optimizer(model):
 def own_loop(run, engine, start, save, step):
     ranks, data = dist.get_world_size(), rows()
     losses, rates = [], []
+    watch = qkconvert.LogitWatch().start(engine, engine.optimizer) if start else None
     for number in range(start, SAVED + AFTER):
         if number == SAVED:
             save()
@@ -183,6 +186,8 @@ def own_loop(run, engine, start, save, step):
         ids = data[(number * ranks + dist.get_rank()) * BATCH :][:BATCH]
         loss = engine(ids, labels=ids, use_cache=False).loss
         step(loss)
+        if watch:
+            watch.step(number + 1, ids)
         losses.append(loss.item())
         rates.append([*engine.get_lr(), getattr(engine.optimizer, "cur_scale", 1)])
     return state, losses[-AFTER:], rates[-AFTER:]

@@ -19,6 +19,7 @@ from qkconvert.resume.storage import write_pickle
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 IN_CI = ("zero3-bf16", "zero2-fp16")
+IN_FP32 = ("ddp", "zero1", "zero2", "zero3")
 TAG = f"global_step{SAVED}"
 
 
@@ -92,7 +93,7 @@ def test_a_run_is_rescued(runs, name):
 @pytest.mark.parametrize(
     ("ranks", "names"),
     [
-        (2, [name for name in RUNS if name not in IN_CI]),
+        (2, [name for name in RUNS if name not in IN_CI + IN_FP32]),
         (1, ["zero1", "zero3-bf16"]),
         (3, [*IN_CI, "zero2-bf16", "bf16-optimizer", "round-robin", "muon2", "8-bit"]),
     ],
@@ -105,9 +106,10 @@ def test_every_kind_of_run_is_rescued(tmp_path, ranks, names):
 
 @pytest.mark.slow
 def test_zero_and_ddp_give_the_same_losses_after_a_rescue(tmp_path):
-    names = ("ddp", "zero1", "zero2", "zero3")
-    launch(tmp_path, 2, *names)
-    ddp, *stages = (torch.load(tmp_path / name / "seen.pt")["after"]["losses"] for name in names)
+    launch(tmp_path, 2, *IN_FP32)
+    for name in IN_FP32:
+        print(f"{name}: the loss is at most {assert_rescued(tmp_path / name):.4f} higher")
+    ddp, *stages = (torch.load(tmp_path / name / "seen.pt")["after"]["losses"] for name in IN_FP32)
     for losses in stages:
         assert losses == pytest.approx(ddp, abs=5e-5)
 
