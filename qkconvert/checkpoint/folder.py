@@ -304,7 +304,7 @@ def open_checkpoint(
         trust_remote_code=trust_remote_code,
         adapter=adapter,
         config_warnings=tuple(warnings),
-        prefers_masters=role != "converted",
+        prefers_masters=role in ("source", "either"),
     )
 
 
