@@ -53,12 +53,13 @@ def save_model(folder, depth):
     return model
 
 
+def adam_moments(weight):
+    """As after many steps."""
+    return {"step": torch.tensor(900.0), "exp_avg": weight * 1e-3, "exp_avg_sq": weight.square() * 1e-4}
+
+
 def adam_state(model):
-    """By name, as after many steps."""
-    states = {}
-    for name, weight in model.state_dict().items():
-        states[name] = {"step": torch.tensor(900.0), "exp_avg": weight * 1e-3, "exp_avg_sq": weight.square() * 1e-4}
-    return states
+    return {name: adam_moments(weight) for name, weight in model.state_dict().items()}
 
 
 def adam_group(keys):
@@ -79,8 +80,40 @@ def save_distributed(folder, model):
     return list(folder.glob("*.distcp"))
 
 
+def save_zero_3(folder, model, ranks=4):
+    """As DeepSpeed saves a bf16 run without gathered weights, in the Trainer's two groups."""
+    weights = model.state_dict()
+    groups = [[name for name in weights if weights[name].ndim == ndim] for ndim in (2, 1)]
+    model_states = {
+        "module": {name: torch.empty(0, dtype=torch.bfloat16) for name in weights},
+        "param_shapes": [{name: weights[name].shape for name in group} for group in groups],
+        "buffer_names": [],
+        "global_steps": 900,
+        "dp_world_size": ranks,
+        "mp_world_size": 1,
+        "ds_config": {},
+    }
+    save = folder / "global_step900"
+    save.mkdir()
+    for rank in range(ranks):
+        masters = [torch.cat([weights[name].view(ranks, -1)[rank] for name in group]) for group in groups]
+        optimizer = {
+            "state": dict(enumerate(map(adam_moments, masters))),
+            "param_groups": [adam_group([0]), adam_group([1])],
+        }
+        zero = {
+            "zero_stage": 3,
+            "partition_count": ranks,
+            "optimizer_state_dict": optimizer,
+            "fp32_flat_groups": masters,
+        }
+        torch.save({"optimizer_state_dict": zero}, save / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        torch.save(model_states, save / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
+    return list(save.iterdir())
+
+
 # Each saves a model's run in a folder, and returns the files that carrying it writes again.
-FORMATS = {"optimizer.pt": save_optimizer_pt, "distributed": save_distributed}
+FORMATS = {"optimizer.pt": save_optimizer_pt, "distributed": save_distributed, "zero3": save_zero_3}
 
 
 def memory(field):
