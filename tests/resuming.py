@@ -103,7 +103,7 @@ def run_printed(lines, old_folder, **arguments):
             taken.append(state.global_step)
 
     taken, first = [], next(i for i, line in enumerate(lines) if line.startswith("trainer."))
-    names = {"transformers": transformers, "qkconvert": qkconvert, "training_args": Namespace(output_dir=old_folder)}
+    names = {"qkconvert": qkconvert, "training_args": Namespace(output_dir=old_folder)}
     names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
     exec("\n".join(lines[:first]), names)
     names["trainer"] = trainer(names["model"], names["training_args"].output_dir, **arguments)

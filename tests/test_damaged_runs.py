@@ -140,6 +140,6 @@ def test_the_printed_lines_survive_a_requeue_and_spare_the_best_checkpoint(tmp_p
 def test_our_own_classes_are_loaded_with_their_code(tmp_path, out, family, style, is_own):
     model = tiny.model(family)
     resuming.trainer(model, tmp_path / "run").train()
-    loading = tiny.convert(tmp_path / "run/checkpoint-3", out, style=style, **QUICK).resume.script[0]
+    loading = "".join(tiny.convert(tmp_path / "run/checkpoint-3", out, style=style, **QUICK).resume.script)
     assert ("trust_remote_code=True" in loading) == is_own
     assert hasattr(transformers.AutoConfig.from_pretrained(out, trust_remote_code=False), "auto_map") == is_own

@@ -4,6 +4,7 @@ import argparse
 import collections
 import enum
 import errno
+import inspect
 import io
 import os
 import weakref
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.distributed.checkpoint import filesystem
 
 from qkconvert.checkpoint.lazy import Lazy, leaves, map_leaves
 from qkconvert.checkpoint.pickles import PIECE_BYTES, read_pickle
@@ -186,3 +188,17 @@ def test_computed_tensors_are_dropped_once_they_are_written(tmp_path):
     write_pickle([Lazy((1000,), torch.float32, partial(compute, value)) for value in range(50)], tmp_path / "a.pt")
     assert [tensor[0] for tensor in torch.load(tmp_path / "a.pt")] == list(range(50))
     assert max(most) <= 2
+
+
+def test_the_private_names_in_torchs_files():
+    """checkpoint/pickles.py, checkpoint/sharded.py and their writers spell these. A failure says what has changed."""
+    plain = ["storage", "storage_offset", "size", "stride", "requires_grad", "backward_hooks"]
+    expected = {
+        torch._utils._rebuild_tensor_v2: plain,
+        torch._utils._rebuild_tensor_v3: [*plain, "dtype"],
+        torch._utils._rebuild_parameter: ["data"],
+        torch._tensor._rebuild_from_type_v2: ["func", "new_type", "args", "state"],
+        filesystem._StorageInfo: ["relative_path", "offset", "length", "transform_descriptors"],
+    }
+    for function, names in expected.items():
+        assert list(inspect.signature(function).parameters)[: len(names)] == names

@@ -95,7 +95,7 @@ def test_the_command_says_what_to_change_and_nothing_points_back(cli, checkpoint
         "step 3",
         "Not LlamaForCausalLM",
         "Qwen3DecoderLayer",
-        f'get_last_checkpoint("{out}-continued") or "{out}"',
+        f'output_dir = "{out}-continued"',
         "LogitWatch",
     ):
         assert words in stdout

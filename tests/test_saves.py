@@ -129,6 +129,16 @@ def test_state_from_another_step_than_the_model_is_refused(tmp_path, convert):
         convert()
 
 
+def test_a_scripts_notes_and_other_files_are_kept(tmp_path, convert, out):
+    saved_by(loops.OneFile, tmp_path / "saved")
+    torch.save(torch.get_rng_state(), tmp_path / "saved/rng_rank0.pt")
+    (tmp_path / "saved/meta.json").write_text('{"tokens_seen": 4096}')
+    (tmp_path / "saved/train.txt").write_text("private text")
+    assert {"random_state", "other"} <= set(convert().resume.parts)
+    before, after = tiny.contents(tmp_path / "saved"), tiny.contents(out)
+    assert {name for name in before if after.get(name) == before[name]} == {"rng_rank0.pt", "meta.json"}
+
+
 def test_a_final_model_is_not_mixed_up_with_the_checkpoints_beside_it(tmp_path, convert):
     loop = saved_by(loops.Loop, tmp_path / "saved/step-2")
     with pytest.raises(qkconvert.InputError, match="qkconvert rescue"):

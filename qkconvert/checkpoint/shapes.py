@@ -54,7 +54,8 @@ def check_saved_whole(name: str, stored: Mapping[str, Entry]) -> None:
 def check_gathered(name: str, matrices: Collection[Entry], everything: Collection[Entry]) -> None:
     if flat := next((entry for entry in matrices if len(entry.shape) == 1 and entry.shape[0] > 1), None):
         raise InputError(f"{name} holds FSDP's flattened shards ({flat.key} is not a matrix).", _GATHER_FSDP)
-    hollow = [entry for entry in everything if not entry.nbytes] + [e for e in matrices if e.shape in ((), (1,))]
+    hollow = [entry for entry in everything if not entry.nbytes]
+    hollow += [entry for entry in matrices if entry.shape in ((), (1,))]
     if hollow:
         cause = f"Tensors of {name} are empty ({hollow[0].key}): they were saved under ZeRO-3 without being gathered."
         again = "If that script isn't there, save again with stage3_gather_16bit_weights_on_model_save."
@@ -100,8 +101,9 @@ def _check_absent(name: str, architecture: Architecture, key: str, stored: Mappi
         embedder = f'"architectures": ["{architecture.class_ending_in("Model")}"] if it is an embedder'
         raise InputError(f"{name} has no {key}, and its embeddings are not tied.", f"{tied}, or {embedder}.")
     ending = "." + key.removeprefix(architecture.decoder_path)
-    if key == architecture.embedding and (found := next((e.key for e in stored.values() if e.key.endswith(ending)), 0)):
-        cause = f"The tensors of {name} have an unknown prefix: {key} is stored as {found}."
+    prefixed = [entry.key for entry in stored.values() if entry.key.endswith(ending)]
+    if key == architecture.embedding and prefixed:
+        cause = f"The tensors of {name} have an unknown prefix: {key} is stored as {prefixed[0]}."
         raise InputError(cause, "Save the weights again without that prefix.")
     raise InputError(f"{name} lacks the tensor {key}.", f"{_MISMATCH} Or else: {RESTORE.lower()}")
 

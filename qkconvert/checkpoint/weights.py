@@ -49,9 +49,8 @@ class Weights(Tensors):
             for entry in self._list(file):
                 if not RECOMPUTED.search(entry.key):
                     self._add(entry)
-        if absent := sorted(
-            key for key in listed - {e.key for e in self.entries.values()} if not RECOMPUTED.search(key)
-        ):
+        stored = {entry.key for entry in self.entries.values()}
+        if absent := sorted(key for key in listed - stored if not RECOMPUTED.search(key)):
             raise InputError(f"The index of {location.name} lists {absent[0]}, which no shard holds.", RESTORE)
 
     @classmethod
@@ -95,7 +94,7 @@ class Weights(Tensors):
     def _list(self, file: str) -> list[Entry]:
         if not file.endswith(".safetensors"):
             self._lazy[file] = self._read_lazily(file)
-            return [Entry(tuple(t.shape), t.dtype, file, k) for k, t in self._lazy[file].items()]
+            return [Entry(tuple(lazy.shape), lazy.dtype, file, key) for key, lazy in self._lazy[file].items()]
         if self.location.repo and not self.location.is_fetched(file):
             header = self.location.remote_header(file)
             return [Entry(tuple(t.shape), self._dtype(t.dtype), file, k) for k, t in header.tensors.items()]
@@ -116,7 +115,7 @@ class Weights(Tensors):
             raise _damaged(path, error) from error
 
     def _read_lazily(self, file: str) -> dict[str, Lazy]:
-        if self.entry_file is None and file in save_files(self.location):
+        if self.entry_file is None and file != FSDP_FULL and file in save_files(self.location):
             save = Save.read(self.location, file)
             return save.tensors_at(save.models[0])
         path = self.location.fetch(file)

@@ -30,7 +30,7 @@ _NAMED_AS_STATE = re.compile(r"ckpt|checkpoint|state|fsdp|ema")
 _DEEPSPEED = re.compile(r".*_(optim|model)_states\.pt")
 _ACCELERATES_RANDOM_STATE = re.compile(r"random_states_\d+\.pkl")
 _TRAINERS_RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
-_NOTES = re.compile(r"(?!tokeniz)[^/]*(state|meta|step|train|progress|rng|loader|sched)[^/]*\.(json|txt|ya?ml|npy)")
+_NOTES = re.compile(r"(?!tokeniz)[^/]*(state|meta|step|progress|rng|loader|sched)[^/]*\.(json|txt|ya?ml|npy)")
 _UNREAD_WEIGHTS = re.compile(r"(.*[/_-])?ema([/_.-].*)?\.?safetensors")
 
 

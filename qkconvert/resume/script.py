@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,19 +26,20 @@ class Script:
     def for_folder(self, out: str) -> list[str]:
         """After `convert`. The run goes on in a folder beside the output, which no Trainer then deletes."""
         run = _quoted(f"{_expanded(out)}-continued")
-        resume = f"transformers.trainer_utils.get_last_checkpoint({run}) or {_quoted(out)}"
-        return self._lines(out, out, run, resume)
+        resume = f'any(Path({run}).glob("checkpoint-*")) or {_quoted(out)}'  # True once the run has saved
+        return self._lines(out, out, run, resume, imports=["from pathlib import Path"])
 
     def for_run(self, run: str, model: str, checkpoint: str) -> list[str]:
         """After `rescue`, whose output is a run's folder with one checkpoint in it."""
         return self._lines(model, checkpoint, _quoted(run), "True")
 
-    def _lines(self, model: str, checkpoint: str, run: str, resume: str) -> list[str]:
+    def _lines(self, model: str, checkpoint: str, run: str, resume: str, imports: Sequence[str] = ()) -> list[str]:
         lines = self._loading(model) + self._freezing()
         if self.saved_by == "trainer":
             lines.append(f"training_args.output_dir = {run}  # before the Trainer is built; spares the old checkpoints")
-            argument = f"resume_from_checkpoint={resume}" if self.resumes else ""
-            return [*lines, _TRAINERS_WATCH, f"trainer.train({argument})"]
+            if not self.resumes:
+                return [*lines, _TRAINERS_WATCH, "trainer.train()"]
+            return [*lines, *imports, _TRAINERS_WATCH, f"trainer.train(resume_from_checkpoint={resume})"]
         if self.resumes and self.saved_by == "accelerate":
             lines += [f"accelerator.load_state({_quoted(checkpoint)})", _FIRST_START]
         elif self.resumes:

@@ -23,7 +23,9 @@ class Format(Protocol):
         """What its files carry beside the optimizers, such as the schedule."""
 
     @property
-    def step(self) -> int | None: ...
+    def step(self) -> int | None:
+        """The step that its files state, if any."""
 
     @property
-    def disk_bytes(self) -> int: ...
+    def disk_bytes(self) -> int:
+        """What `write` needs."""
