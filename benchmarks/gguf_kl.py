@@ -1,12 +1,11 @@
 """Turn a source and its conversion into GGUF files, and compare them with llama.cpp's own KL tool.
 
     python benchmarks/gguf_kl.py TEXT SOURCE CONVERTED --converter convert_hf_to_gguf.py [--types F16 Q8_0]
-                                 [--windows 4] [--length 512] [--relabel]
+                                 [--windows 4] [--length 512]
 
 SOURCE and CONVERTED are folders. `llama-perplexity` and `llama-quantize` must be on PATH, as from conda-forge's
 llama.cpp. That package lacks the converter, which is in llama.cpp's sources and needs `pip install sentencepiece`.
-Every KL is against the source in F16, over the second half of each window. `--relabel` exports the converted model
-with scripts/relabel_gguf.py.
+Every KL is against the source in F16, over the second half of each window. CONVERTED may be a reverted model.
 """
 
 import argparse
@@ -14,9 +13,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
-
-RELABEL = Path(__file__).parents[1] / "scripts/relabel_gguf.py"
 
 
 class Failed(Exception):
@@ -38,7 +34,6 @@ def main():
     parser.add_argument("--types", nargs="+", default=["F16", "Q8_0", "Q4_K_M"])
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--length", type=int, default=512)
-    parser.add_argument("--relabel", action="store_true")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -46,10 +41,7 @@ def main():
         perplexity += ["--ctx-size", options.length, "--chunks", options.windows]
         for role in ("source", "converted"):
             full, rounded = f"{scratch}/{role}.gguf", f"{scratch}/rounded.gguf"
-            if role == "converted" and options.relabel:
-                run(sys.executable, RELABEL, options.converted, options.converter, full)
-            else:
-                run(sys.executable, options.converter, getattr(options, role), "--outtype", "f16", "--outfile", full)
+            run(sys.executable, options.converter, getattr(options, role), "--outtype", "f16", "--outfile", full)
             if role == "source":
                 run(*perplexity, "--model", full)
             for kind in (kind for kind in options.types if (role, kind) != ("source", "F16")):

@@ -1,6 +1,6 @@
 """Do llama.cpp and Ollama read a folder as transformers does, tokenizer included?
 
-    python benchmarks/gguf_servers.py TEXT FOLDER... --converter convert_hf_to_gguf.py [--relabel] [--characters 1500]
+    python benchmarks/gguf_servers.py TEXT FOLDER... --converter convert_hf_to_gguf.py [--characters 1500]
 
 Each folder goes to llama-server and to Ollama as a GGUF file in F16, and through Ollama's own importer. They are sent
 passages as text. Printed are the passages that come to as many tokens as in transformers, and the largest gap in the
@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
-from gguf_kl import RELABEL, Failed, run
+from gguf_kl import Failed, run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PASSAGES, LIKELIEST, CONTEXT = 4, 3, 2048
@@ -100,18 +100,16 @@ def judge(answers, expected):
     return f"{same} of {len(pairs)} token counts, gap {max(gaps):.3f}"
 
 
-def compare(folder, passages, converter, relabels, scratch):
+def compare(folder, passages, converter, scratch):
     expected, file = list(ask_transformers(folder, passages)), scratch / "model.gguf"
     print(f"{folder.name}, Ollama's importer: {judge(ask_ollama(folder, passages, scratch), expected)}", flush=True)
     try:
         run(sys.executable, converter, folder, "--outtype", "f16", "--outfile", file)
     except Failed as failure:
         print(f"{folder.name}: the converter fails: {failure}")
-    if relabels:
-        run(sys.executable, RELABEL, folder, converter, scratch / "relabeled.gguf")
-    for file in sorted(scratch.glob("*.gguf")):
-        for name, ask in (("llama.cpp", ask_llama_cpp), ("Ollama", ask_ollama)):
-            print(f"{folder.name}, {file.name} in {name}: {judge(ask(file, passages, scratch), expected)}", flush=True)
+        return
+    for name, ask in (("llama.cpp", ask_llama_cpp), ("Ollama", ask_ollama)):
+        print(f"{folder.name}, as GGUF in {name}: {judge(ask(file, passages, scratch), expected)}", flush=True)
 
 
 def main():
@@ -119,7 +117,6 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--converter", required=True)
-    parser.add_argument("--relabel", action="store_true", help="also try scripts/relabel_gguf.py's file")
     parser.add_argument("--characters", type=int, default=1500)
     options = parser.parse_args()
 
@@ -127,7 +124,7 @@ def main():
     passages = [text[i * len(text) // PASSAGES :][: options.characters] for i in range(PASSAGES)]
     for folder in options.folders:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(folder.resolve(), passages, options.converter, options.relabel, Path(scratch))
+            compare(folder.resolve(), passages, options.converter, Path(scratch))
 
 
 if __name__ == "__main__":

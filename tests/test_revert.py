@@ -14,6 +14,7 @@ from test_offsets import kl_over, with_offsets
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 import qkconvert
+from qkconvert.fit.reverting import Projection, fit_without_norms
 
 STORED = Path(__file__).parent / "stored"
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -121,7 +122,10 @@ def test_like_keeps_the_pair_that_stands_in_for_qwen2s_offsets(tmp_path, out):
     tiny.convert(source, converted)
     assert revert(converted, out, like=source).passed
     assert max(kl_over(96, source, out), kl_over(8192, source, out)) < 0.004
-    assert tiny.tensors(out)["model.layers.0.self_attn.k_proj.bias"].abs().max() < 170
+    soup = tiny.load(source)
+    for own, other in zip(soup.parameters(), tiny.load(out).parameters(), strict=True):
+        own.data.lerp_(other.data, 0.5)
+    assert kl_over(8192, source, saved(soup, tmp_path / "soup")) < 0.004
 
 
 def test_a_patched_model_reverts_and_its_note_has_no_path(source_of, tmp_path, out):
@@ -307,3 +311,14 @@ def test_bad_input_is_refused_and_an_earlier_output_is_kept(source_of, converted
     assert "--overwrite" in refused("revert", converted, "--out", out)
     assert revert(converted, out, overwrite=True).passed
     assert tiny.convert(out, tmp_path / "again").passed
+
+
+def test_the_fit_gives_the_attention_sink_the_key_that_the_norm_gave_it():
+    torch.manual_seed(0)
+    x_BTD, k_KdD = torch.randn(4, 256, 24), torch.randn(2, 8, 24)
+    x_BTD[..., 0], x_BTD[:, 0] = 0, torch.eye(24)[0] * 5  # the first token has a direction to itself
+    k_KdD[..., 0] *= 0.1  # and a short key, which the norm lengthens tenfold
+    norm = torch.nn.RMSNorm(8, elementwise_affine=False)
+    (fitted,) = fit_without_norms([Projection(k_KdD, norm)], lambda: [(x_BTD, torch.ones(4, 256))], False, False)
+    expected = norm(k_KdD @ x_BTD[0, 0])
+    assert (fitted @ x_BTD[0, 0] - expected).norm() < 0.2 * expected.norm()

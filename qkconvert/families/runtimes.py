@@ -10,7 +10,7 @@ RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "Ollama", "mlx-lm")
 _OTHERS = RUNTIMES[1:]
 _GGUF = ("llama.cpp", "Ollama")
 _NEVER_RUN = ("SGLang",)  # its verdicts come from its source code
-_RELABEL = "qkconvert's scripts/relabel_gguf.py"
+_AFTER_REVERT = ", except after `qkconvert revert`"
 _IN_VLLM = ", unless it is given --model-impl transformers"
 # llama.cpp reads these kinds of RoPE scaling for their sources, and ignores them in every class with QK-norm.
 _LOST_IN_GGUF = ("llama3", "longrope")
@@ -53,7 +53,7 @@ def with_gguf_stop(config: RawConfig) -> RawConfig:
     rope_type = _rope_type(config)
     if rope_type not in _LOST_IN_GGUF or "auto_map" in config:
         return config
-    route = f"Export it with {_RELABEL}" if _can_be_relabeled(config) else "Run it in transformers or vLLM"
+    route = "Run `qkconvert revert MODEL --out DIR`, and export DIR"
     reason = f"with {rope_type} RoPE scaling and QK-norm would give wrong results in llama.cpp. {route}."
     return config | {GGUF_STOP_KEY: {"architectures": [f"{reason} Exporting it directly"]}}  # " is not supported"
 
@@ -85,9 +85,8 @@ def _of_weights(config: RawConfig, features: ExportFeatures) -> Iterator[_Proble
 def _of_rope(config: RawConfig) -> Iterator[_Problem]:
     rope_type = _rope_type(config)
     if rope_type in _LOST_IN_GGUF:
-        remedy = f", except through {_RELABEL}" if _can_be_relabeled(config) else ""
-        yield _Problem(f"can't export {rope_type} RoPE scaling{remedy}", ("llama.cpp",))
-        yield _Problem(f"can't load {rope_type} RoPE scaling", ("Ollama",))
+        yield _Problem(f"can't export {rope_type} RoPE scaling{_AFTER_REVERT}", ("llama.cpp",))
+        yield _Problem(f"can't load {rope_type} RoPE scaling{_AFTER_REVERT}", ("Ollama",))
     if rope_type == "llama3" and _has_experts(config):
         yield _Problem("silently ignores llama3 RoPE scaling", ("mlx-lm",))
     if rope_type not in ("default", "llama3"):
@@ -99,9 +98,7 @@ def _of_window(config: RawConfig) -> Iterator[_Problem]:
     if not _slides(config):
         return
     ignores = f"silently ignores the sliding window of {config['sliding_window']:,} tokens"
-    remedy = f", unless it is exported with {_RELABEL}" if _can_be_relabeled(config) else ""
-    yield _Problem(ignores + remedy, ("llama.cpp",))
-    yield _Problem(ignores, ("Ollama", "mlx-lm"))
+    yield _Problem(ignores, (*_GGUF, "mlx-lm"))
     if _only_some_slide(config):
         yield _Problem(f"silently ignores a sliding window that only some layers have{_IN_VLLM}", ("vLLM",))
         yield _Problem("refuses a sliding window that only some layers have", ("SGLang",))
@@ -141,11 +138,6 @@ def _has_experts(config: RawConfig) -> bool:
     return bool(config["model_type"] == "qwen3_moe")
 
 
-def _can_be_relabeled(config: RawConfig) -> bool:
-    is_dense_qwen3 = config["model_type"] == "qwen3"
-    return is_dense_qwen3 and _rope_type(config) in ("default", "llama3") and not _only_some_slide(config)
-
-
 def keeps_its_chat_format(source_type: str) -> bool:
     """Whether a server that goes by the converted architecture still picks the source's chat format."""
     return source_type.startswith("qwen")
@@ -169,6 +161,8 @@ def where_it_runs(problems: dict[str, list[str]]) -> str:
     for problem, runtimes in affected.items():
         subject = f"Each of {_listed(runtimes)}" if len(runtimes) > 1 else runtimes[0]
         sentences.append(f"{subject} {problem}.")
+    if affected:
+        sentences.append("After training, `qkconvert revert` makes it run wherever its source does.")
     return " ".join(sentences)
 
 
