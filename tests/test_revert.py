@@ -279,6 +279,35 @@ def test_without_the_note_the_record_names_the_source(family, source_of, convert
     assert tiny.kl(tiny.load(converted_of(family)), tiny.load(out)) < CLOSE
 
 
+@pytest.mark.parametrize("stored", ["0.3.0/converted", *slow("0.3.0/rescued", "v1/healed", "v1/per-head")])
+def test_an_earlier_releases_folder_reverts_by_its_record(stored, out):
+    report = revert(STORED / stored, out)
+    record = json.loads((STORED / stored / "qkconvert.json").read_text())
+    assert config_of(out)["model_type"] == record["source"]["model_type"]
+    assert not {"id2label", "auto_map", "layer_types", "qk_norm_ballast"} & config_of(out).keys()
+    assert tiny.kl(tiny.load(STORED / stored), tiny.load(out)) < 3 * report.kl < 0.15
+
+
+def test_a_stopped_run_carries_on_to_the_same_files(source_of, converted_of, tmp_path, out, monkeypatch):
+    revert(converted_of(), tmp_path / "whole", like=source_of())
+    fits = []
+
+    def stopping(*arguments):
+        fits.append(arguments)
+        if len(fits) == 2:
+            raise KeyboardInterrupt
+        return fit_without_norms(*arguments)
+
+    monkeypatch.setattr("qkconvert.engine.walk.SECONDS_PER_BYTE_SAVED", 0)
+    monkeypatch.setattr("qkconvert.engine.reverting.fit_without_norms", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        revert(converted_of(), out, like=source_of())
+    assert not out.exists()
+    revert(converted_of(), out, like=source_of())
+    assert len(fits) == 3
+    assert tiny.contents(out) == tiny.contents(tmp_path / "whole")
+
+
 def test_without_note_or_record_it_asks_for_like(source_of, converted_of, tmp_path, out, refused):
     folder = without_note(converted_of(), tmp_path / "early")
     (folder / "qkconvert.json").unlink()
@@ -310,6 +339,7 @@ def test_bad_input_is_refused_and_an_earlier_output_is_kept(source_of, converted
     revert(converted, out)
     assert "--overwrite" in refused("revert", converted, "--out", out)
     assert revert(converted, out, overwrite=True).passed
+    assert qkconvert.verify(converted, out, tokens=256).kl < CLOSE
     assert tiny.convert(out, tmp_path / "again").passed
 
 

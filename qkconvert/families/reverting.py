@@ -35,8 +35,10 @@ def implied_source(model: Architecture, model_type: str) -> RawConfig | None:
     was_folded = model_type in FOLDED and not type(model.text).model_type.startswith(OURS)
     if model_type not in SOURCES or was_folded:
         return None
+    unstated = PreTrainedConfig().to_dict().keys() - model.text.to_diff_dict().keys()
     settings = _text_settings(model.text, CONFIG_MAPPING[model_type])
-    if "attention_bias" in settings and model.has_qk_bias:  # if they were the source's, they are no longer zero
+    settings = {key: value for key, value in settings.items() if key not in unstated}
+    if "attention_bias" in settings:  # any that the source had are not zeros, so they will be kept as trained ones
         settings["attention_bias"] = False
     return rope_for_transformers_4(settings) | {"model_type": model_type}
 

@@ -12,7 +12,6 @@ from .privacy import is_path, without_paths
 from .record import Fidelity, Source, TextUsed
 
 _RELATED = 0.5  # models that were trained apart have a cosine near 0, and fine-tunes of one model over 0.9
-_TITLES = {"a KL of": "KL to the normed model", "a change of": "The change from the normed model"}
 
 
 class RevertedLayer(Result):
@@ -48,7 +47,7 @@ class Reversion(Result):
     @property
     def title(self) -> str:
         """Of the check's measure."""
-        return _TITLES[self.fidelity.measure.unit]
+        return "The change from the normed model" if self.kl is None else "KL to the normed model"
 
     @property
     def cosine(self) -> float | None:

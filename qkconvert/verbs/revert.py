@@ -28,7 +28,6 @@ from ..output.tokenizer import copy_tokenizer
 from ..output.writer import fetch_auxiliary_files, write_weights
 from ..progress import say, warn
 from ..results.plan import Plan
-from ..results.record import MEASURES
 from ..results.reversion import Reversion
 from ..text.selection import Corpus
 
@@ -155,7 +154,7 @@ class _Work:
             like=like.name if like else None,
             fidelity=reverted.fidelity,
             layers=reverted.layers,
-            max_kl=self.options.limit(MEASURES[source.task.readout].limit),
+            max_kl=reverted.fidelity.measure.limit if self.options.max_kl is None else self.options.max_kl,
             adds_biases=adds_biases,
             drops_output_bias=not keeps_output_bias and self._has_trained_bias("o_proj"),
             options=self.options,
