@@ -16,7 +16,7 @@ import torch.distributed as dist
 import transformers
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-import qkconvert
+import qkconvert.modeling
 
 SAVED, AFTER, PLANNED = 30, 20, 80
 BATCH, LENGTH, LEARNING_RATE = 4, 32, 3e-3
