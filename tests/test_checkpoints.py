@@ -184,7 +184,7 @@ FAULTS = {
     "PEFT adapter": with_file("adapter_config.json", b"{}", instead_of="config.json"),
     "quantized (bitnet)": with_config(quantization_config={"quant_method": "bitnet"}),
     "q_proj.qweight)": really_quantized,
-    "zero_to_fp32.py": with_each(lambda tensor: tensor if tensor.ndim == 1 else torch.empty(0)),
+    "DeepSpeed's own files": with_each(lambda tensor: tensor if tensor.ndim == 1 else torch.empty(0)),
     "flattened shards": with_each(lambda tensor: tensor.flatten()[:500]),
     "one rank's shard": with_each(lambda tensor: tensor.chunk(2)[0]),
     "merge_and_unload": renamed(lambda name: "base_model.model." + name.replace("q_proj", "q_proj.base_layer")),

@@ -8,7 +8,6 @@ from ..files import RESTORE
 from .location import Location
 from .sharded import GATHER_NODES
 
-ZERO_TO_FP32 = "Gather them with `python zero_to_fp32.py . DIR` in the checkpoint's folder."
 THEN_PASS = "Then pass DIR, giving --config and --tokenizer the model that the run began from if DIR lacks those."
 _MERGE = "Merge the shards into DIR with"
 _LAYOUTS = {  # a file's name: what it shows, and the remedy

@@ -10,7 +10,6 @@ from ..families.names import is_output_bias, is_projection_weight
 from ..families.refusals import UNQUANTIZED
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE
-from .layouts import THEN_PASS, ZERO_TO_FP32
 from .weights import FLOATS, Entry
 
 _MISMATCH = "Use the config.json that was saved with these weights."
@@ -58,8 +57,8 @@ def check_gathered(name: str, matrices: Collection[Entry], everything: Collectio
     hollow += [entry for entry in matrices if entry.shape in ((), (1,))]
     if hollow:
         cause = f"Tensors of {name} are empty ({hollow[0].key}): they were saved under ZeRO-3 without being gathered."
-        again = "If that script isn't there, save again with stage3_gather_16bit_weights_on_model_save."
-        raise InputError(cause, f"{ZERO_TO_FP32} {THEN_PASS} {again}")
+        again = "or save again with stage3_gather_16bit_weights_on_model_save."
+        raise InputError(cause, f"Pass a checkpoint that holds DeepSpeed's own files, such as global_step900, {again}")
 
 
 def check_tensors(name: str, architecture: Architecture, stored: Mapping[str, Entry]) -> None:
