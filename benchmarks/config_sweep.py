@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from speed import ROOT, measure
+from memory import measure
 
 LOAD = """
 import sys, transformers
@@ -26,8 +26,8 @@ def main(*configs):
         with tempfile.TemporaryDirectory() as scratch:
             source, out = Path(scratch, "source"), Path(scratch, config.stem)
             # A child's peak memory starts from its parent's, so this process never holds a model.
-            subprocess.run([sys.executable, ROOT / "benchmarks/proxy_models.py", config, source], check=True)
-            measure(ROOT, source, out, "--tokens", "512")
+            subprocess.run([sys.executable, Path(__file__).with_name("proxy_models.py"), config, source], check=True)
+            measure(source, out, "--tokens", "512")
             subprocess.run([sys.executable, "-c", LOAD, out], check=True)
 
 

@@ -1,8 +1,8 @@
-"""A good model with a few sick heads: what a cap costs it, against fresh norms.
+"""A good model with a few exploded heads: what a cap costs it, against fresh norms.
 
     python benchmarks/cooling.py TEXT MODEL [--cap 100] [--seed 0]
 
-Three query heads and two key heads, chosen by the seed, are made 20 to 100 times too hot.
+Three query heads and two key heads, chosen by the seed, are made 20 to 100 times too long.
 """
 
 import argparse
@@ -44,11 +44,11 @@ def main():
     diverged = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     print(f"healthy: loss {held_out_loss(diverged, windows):.3f}")
     explode_logits(diverged, random.Random(options.seed))
-    print(f"sick: loss {(before := held_out_loss(diverged, windows)):.3f}", flush=True)
+    print(f"exploded: loss {(before := held_out_loss(diverged, windows)):.3f}", flush=True)
     for flags in ({"max_logit": options.cap}, {"init": "ones", "tokens": 64}):
         report = qkconvert.patch(model := copy.deepcopy(diverged), tokenizer, **flags)
         loss, cooled = held_out_loss(model, windows), report.cooling and report.cooling.layers
-        print(f"{flags}: loss {loss:.3f}, {math.exp(loss - before):.3f} times the sick model's perplexity")
+        print(f"{flags}: loss {loss:.3f}, {math.exp(loss - before):.3f} times the exploded model's perplexity")
         print(f"  ceiling {report.ceiling:.1f}; cooled {cooled}", flush=True)
 
 

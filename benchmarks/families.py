@@ -1,8 +1,8 @@
-"""Convert stand-ins for the families whose trained weights are too large to try, and judge each against itself.
+"""Convert proxy models for the families whose trained weights are too large to try, and judge each against itself.
 
     python benchmarks/families.py TEXT [KIND...] [--device cpu]
 
-A stand-in is SmolLM2-135M in another family's layout, with that family's own feature switched on.
+A proxy model is SmolLM2-135M in another family's layout, with that family's own feature switched on.
 """
 
 import argparse

@@ -6,7 +6,7 @@ python benchmarks/length.py
 import tempfile
 from pathlib import Path
 
-from speed import ROOT, measure
+from memory import measure
 from stability import byte_tokenizer
 from transformers import MistralConfig, MistralForCausalLM
 
@@ -19,4 +19,4 @@ if __name__ == "__main__":
         MistralForCausalLM(MistralConfig(**SIZES)).save_pretrained(source)
         byte_tokenizer().save_pretrained(source)
         for length in map(str, (512, 8192, 16_384, 32_768)):
-            measure(ROOT, source, Path(scratch, f"--seq-len {length}"), "--seq-len", length, "--tokens", "32768")
+            measure(source, Path(scratch, f"--seq-len {length}"), "--seq-len", length, "--tokens", "32768")

@@ -25,7 +25,8 @@ import qkconvert
 
 VARIANTS = {
     "source": ("source, with no QK-norm", "o-C3"),
-    "ballast": ("converted (ballast)", "o-C0"),
+    "ballast": ("converted with --no-bias", "o-C0"),
+    "default": ("converted", "o-C4"),
     "rms": ("converted with --init rms", ":C1"),
     "ones": ("converted with --init ones", ":C2"),
     "born": ("born with QK-norm", "o--k"),
@@ -65,7 +66,9 @@ def train_on(work, variant, rate, seed):
     if not path.exists():
         model = AutoModelForCausalLM.from_pretrained(work / f"{'qwen3' if variant == 'born' else 'llama'}-{seed}")
         if variant not in ("source", "born"):
-            qkconvert.patch(model, byte_tokenizer(), init=variant, data=work / "train.txt")
+            # So young a model fails the check without biases, and is wanted here all the same.
+            options = {} if variant == "default" else {"init": variant, "bias": False, "max_kl": 100}
+            qkconvert.patch(model, byte_tokenizer(), data=work / "train.txt", **options)
         train_compiled(model, work, steps=LATER_STEPS, rate=rate, seed=seed + 1000)
         loss = held_out_loss(model, torch.load(work / "held-out.pt").unfold(0, LENGTH, 2 * LENGTH).split(BATCH)[:-1])
         path.write_text(json.dumps({"loss": loss, "peak": peak_logit(model, byte_tokenizer(), work / "held-out.txt")}))

@@ -63,6 +63,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     for argument in ("source", "converted", "text"):
         parser.add_argument(argument)
-    parser.add_argument("pictures", nargs="+")
+    parser.add_argument("images", nargs="+")
     parser.add_argument("--longest-edge", type=int)
     main(**vars(parser.parse_args()))
