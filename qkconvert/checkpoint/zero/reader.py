@@ -157,7 +157,7 @@ class ZeroCheckpoint:
         return {index: flat for group in self.groups for index, flat in group.flats.items()}
 
     def _masters(self) -> dict[str, Lazy]:
-        masters = {}
+        masters: dict[str, Lazy] = {}
         for index, flat in self._flats().items():
             partitions = [shard.masters[index] for shard in self.shards]
             masters |= {name: flat.gather(name, partitions) for name in flat.shapes}

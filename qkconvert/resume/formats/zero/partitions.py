@@ -57,7 +57,8 @@ class Repartition:
     def _optim_states(self, rank: int, states: dict[Key, ParamState], masters: dict[str, Lazy]) -> dict[str, Any]:
         shard = self._source.shards[rank]
         is_trimmed = "zero_stage" in shard.zero  # BF16_Optimizer keeps the padding of its masters
-        flat_states, flat_masters, param_groups = {}, [], []
+        flat_states: dict[int, ParamState] = {}
+        flat_masters, param_groups = [], []
         for place, group in enumerate(self.groups):
             param_groups.append(group.settings | {"params": list(group.flats)})
             flat_states |= self._group_state(rank, group, _at_or_last(self._source.groups, place), states)
