@@ -10,8 +10,9 @@ import tiny
 import tiny_vision_language as wrapped
 import torch
 from safetensors.torch import save_file
+from sentencepiece import SentencePieceTrainer
 from test_offsets import kl_over, with_offsets
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, LlamaTokenizer
 
 import qkconvert
 from qkconvert.fit.reverting import Projection, fit_without_norms
@@ -153,6 +154,21 @@ def test_a_vision_language_model_reverts_whole(name, tmp_path, out, monkeypatch)
     changed = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"q_proj", "k_proj"}
     wrapped.load(out)
+
+
+def test_like_restores_the_sentencepiece_file_that_a_trainer_drops(tmp_path, out):
+    source, converted = tmp_path / "source", tmp_path / "converted"
+    tiny.model(vocab_size=320).save_pretrained(source)
+    options = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "minloglevel": 2}
+    with (source / "tokenizer.model").open("wb") as file:
+        SentencePieceTrainer.train(sentence_iterator=iter(tiny.TEXTS), model_writer=file, **options)
+    LlamaTokenizer.from_pretrained(source).save_pretrained(source)
+    tiny.convert(source, converted)
+    (converted / "tokenizer.model").unlink()
+
+    assert "give --like SOURCE" in revert(converted, out, dry_run=True).warnings[-1]
+    assert not revert(converted, out, like=source).warnings
+    assert (out / "tokenizer.model").read_bytes() == (source / "tokenizer.model").read_bytes()
 
 
 def test_like_an_unrelated_model_fails_the_check(converted_of, tmp_path, out):

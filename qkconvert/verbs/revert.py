@@ -1,5 +1,6 @@
 """Write a converted model again in its source's architecture, without the norms."""
 
+import shutil
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -7,8 +8,10 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.config import resolve
+from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.tensors import Tensors, Translated
+from ..checkpoint.tokenizer import load_tokenizer
 from ..devices import choose_device, plain_torch
 from ..engine.model import Model
 from ..engine.reverting import Reverting
@@ -31,6 +34,7 @@ from ..results.plan import Plan
 from ..results.reversion import Reversion
 from ..text.selection import Corpus
 
+_SENTENCEPIECE_FILE = "tokenizer.model"
 _GIVE_LIKE = "Give --like the model that it was converted from."
 
 
@@ -119,7 +123,7 @@ class _Work:
             self.device,
             memory_bytes=layer_memory(normed, corpus, self.device),
             scratch_bytes=conversion_scratch(normed, corpus),
-            warnings=normed.warnings + corpus.warnings,
+            warnings=normed.warnings + corpus.warnings + self._tokenizer_warnings(),
         )
         return plan.model_copy(update={"runtime_problems": {}})  # they are the source's own
 
@@ -143,6 +147,8 @@ class _Work:
         source = resolve(fields).as_source_of(normed.architecture)
         tokenizer = normed.tokenizer_location, normed.tokenizer
         copy_tokenizer(*tokenizer, stage.files, source.config, normed.trust_remote_code, is_reverted=True)
+        if self._lost_sentencepiece_file:
+            shutil.copyfile(self._lost_sentencepiece_file, stage.files / _SENTENCEPIECE_FILE)
 
         model = Model(normed.architecture, normed.tensors, self.device)
         like_tensors = Translated(like.tensors, like.architecture) if like else None
@@ -188,6 +194,27 @@ class _Work:
         if implied := record and implied_source(normed.architecture, record.source.model_type):
             return implied
         raise InputError(f"The files of {normed.name} don't say what its source's config was.", _GIVE_LIKE)
+
+    @cached_property
+    def _lost_sentencepiece_file(self) -> Path | None:
+        """That of --like, if the model has the same vocabulary but no such file. Trainers don't save it."""
+        normed, like = self.normed, self.like
+        if not like or _SENTENCEPIECE_FILE in normed.tokenizer_location.sizes:
+            return None
+        if _SENTENCEPIECE_FILE not in like.location.sizes:
+            return None
+        vocabulary = load_tokenizer(like.location, like.config, normed.trust_remote_code).get_vocab()
+        is_the_same = vocabulary.items() <= normed.tokenizer.get_vocab().items()
+        return like.location.fetch(_SENTENCEPIECE_FILE) if is_the_same else None
+
+    def _tokenizer_warnings(self) -> list[str]:
+        features = export_features_of(self.normed)
+        if not features.is_sentencepiece or features.has_sentencepiece_file or self._lost_sentencepiece_file:
+            return []
+        return [
+            f"It has no {_SENTENCEPIECE_FILE}, without which llama.cpp and Ollama split text wrongly. If the source "
+            "has that file, give --like SOURCE to restore it."
+        ]
 
     def _must_add_biases(self) -> bool:
         """Whether to keep biases that the conversion added. Merges need the source's tensors, so --like keeps fewer."""
