@@ -31,7 +31,7 @@ def rope(kind):
 
 
 def check(source, out, reference=None):
-    report = tiny.convert(source, out, init="rms", tokens=64)
+    report = tiny.convert(source, out, init="rms", tokens=64, max_logit="none")
     tiny.assert_same_but_for_norms(reference or source, out)
     return report
 
