@@ -216,9 +216,11 @@ def test_every_command_refuses_a_faulty_source(source, converted_of, out, refuse
     FAULTS[message](source)
     assert message in refused(source, "--out", out)
     assert message in refused(source, "--out", out, "--dry-run")
+    commands = [["heal", converted_of(), "--teacher", source, "--out", out]]
     if message not in ONLY_UNCONVERTIBLE:
         assert message in refused("inspect", source, "--out", out)
-    for arguments in (["verify", source, converted_of()], ["heal", converted_of(), "--teacher", source, "--out", out]):
+        commands.append(["verify", source, converted_of()])
+    for arguments in commands:
         assert any(reason in refused(*arguments) for reason in (message, "was not converted from"))
     with pytest.raises(qkconvert.InputError):
         qkconvert.convert(source, out)

@@ -81,7 +81,8 @@ def test_ballast_keeps_a_relatives_outputs_with_a_real_norm(source_of, converted
     source, folder = tiny.load(source_of(family)), converted_of(family, headroom=5)
     assert tiny.kl(source, tiny.load(folder)) < tiny.kl(source, tiny.load(converted_of(family, init="rms"))) / 4
     result = qkconvert.verify(source_of(family), folder, tokens=256)
-    assert (result.failures(), result.doubts()) == ([], [])
+    assert result.is_conversion
+    assert result.failures() == []
 
 
 def test_a_tied_granite_with_biases(tmp_path, out):

@@ -67,8 +67,11 @@ def converted_fields(source: Architecture, raw: RawConfig, style: str, bias: boo
     else:
         labels = {key: raw[key] for key in _LABELS if key in raw}
         fields = _text_fields(source, raw, style, bias) | labels
+    noted = portable(raw)
+    if "tie_word_embeddings" in noted:  # the tensors may have overruled it
+        noted["tie_word_embeddings"] = source.config.tie_word_embeddings
     # One level down, or the source's class would find its model type there and load this model without a warning.
-    note = {SOURCE_KEY: {"config": portable(raw)}}
+    note = {SOURCE_KEY: {"config": noted}}
     return with_gguf_stop(_with_classes(fields, source.task)) | note
 
 
