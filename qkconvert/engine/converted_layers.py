@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ..checkpoint.lazy import Lazy
@@ -18,6 +18,7 @@ from ..fit.maps import RowMap
 class ConvertedLayers:
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._folder, self._architecture = folder, architecture
+        self._layer_by_attention = {architecture.attention_path(layer): layer for layer in range(architecture.depth)}
 
     def add(self, layer: int, tensors: Mapping[str, Tensor], maps: Mapping[str, RowMap]) -> None:
         parts = {f"{name} {field}": tensor for name, row_map in maps.items() for field, tensor in vars(row_map).items()}
@@ -36,17 +37,16 @@ class ConvertedLayers:
                     made[name] = Lazy(tuple(stored.get_shape()), DTYPES[stored.get_dtype()], partial(_read, path, name))
         return Edited(base, made)
 
-    def row_maps(self) -> dict[str, RowMap]:
-        """By the projection's path, such as "model.layers.0.self_attn.q_proj"."""
-        maps = {}
-        for layer in range(self._architecture.depth):
-            parts, path = (
-                load_file(self._path("maps", layer), backend="pread"),
-                self._architecture.attention_path(layer),
-            )
-            for name in {key.split()[0] for key in parts}:
-                maps[path + name] = RowMap(parts[f"{name} matrix_Hdd"], parts[f"{name} fresh_Hd"])
-        return maps
+    def row_map(self, projection: str) -> RowMap | None:
+        """By the projection's path, such as "model.layers.0.self_attn.q_proj". None if the fit left its rows alone."""
+        name = projection.rpartition(".")[2]
+        layer = self._layer_by_attention.get(projection.removesuffix(name))
+        if layer is None:
+            return None
+        with safe_open(self._path("maps", layer), "pt", backend="pread") as file:
+            if f"{name} matrix_Hdd" not in file.offset_keys():
+                return None
+            return RowMap(file.get_tensor(f"{name} matrix_Hdd"), file.get_tensor(f"{name} fresh_Hd"))
 
     def files(self) -> list[Path]:
         return [self._path(kind, layer) for layer in range(self._architecture.depth) for kind in ("tensors", "maps")]

@@ -3,11 +3,13 @@
 Names are the converted model's. The tensors that are given have the shape of the source's parameter.
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
 from ..engine.conversion import Converted
-from ..families.names import is_gain
+from ..families.names import is_gain, is_key_projection
 from ..fit.maps import RowMap
 from .param_mapping import ParamMapping
 
@@ -17,7 +19,7 @@ _FRESH_ROW_CAUTION = 4  # a second moment that is too large only slows the first
 class Changes:
     def __init__(self, mapping: ParamMapping, converted: Converted) -> None:
         self.mapping, self._converted = mapping, converted
-        self._maps = converted.layers.row_maps()
+        self._gradient_map = lru_cache(maxsize=1)(self._invert_rows)  # a parameter's moments come one after another
         self.gain_offset = mapping.target_architecture.family.gain_offset
         options = converted.report.options
         self.attention_starts_over = bool(options and options.init == "ones")
@@ -31,7 +33,7 @@ class Changes:
 
     def row_map(self, name: str) -> RowMap | None:
         """What the fit did to a projection's weight or bias."""
-        return self._maps.get(name.rpartition(".")[0])
+        return self._converted.layers.row_map(name.rpartition(".")[0])
 
     def old_weights(self, source_name: str) -> Tensor:
         return self._converted.translated.base.read(source_name)
@@ -45,7 +47,7 @@ class Changes:
         """An average of the gradient to this power, as the converted model would have had it."""
         moment = self._cut(name, moment)
         if rows := self.row_map(name):
-            moment = _follow_rows(moment, rows, self._cooling(name), power)
+            moment = _follow_rows(moment, self._gradient_map(name), rows.fresh_Hd, power)
         if is_gain(name):
             moment = moment * self._lowering(name).to(moment.device) ** (-power / 2)
         return moment
@@ -76,12 +78,19 @@ class Changes:
         """Its own rows in fp32, where the source fuses several projections. The result is a new tensor."""
         return self.mapping.origins[name].cut_and_scaled(tensor)
 
-    def _cooling(self, name: str) -> Tensor:
-        """The factor on each head's logits. Rotating and balancing cancel between q and k, and leave only that."""
+    def _invert_rows(self, name: str) -> Tensor:
+        """Where rows change by M, their gradients change by the inverse of M's transpose, if the model stays the same.
+
+        Cooling by c does change it: a head's gradients shrink with its logits, while 1/c times as many pass softmax.
+        """
         attention = self.mapping.attention_of(name)
-        q_Hdd, k_Kdd = (self._maps[f"{attention}{side}_proj"].matrix_Hdd for side in "qk")
-        factor_KG = (q_Hdd.unflatten(0, (len(k_Kdd), -1)) * k_Kdd[:, None]).sum(-1).mean(-1)
-        return factor_KG.mean(1) if name.startswith(f"{attention}k_proj") else factor_KG.flatten()
+        q, k = (self.row_map(f"{attention}{side}_proj.weight") for side in "qk")
+        assert q
+        assert k
+        # Rotating and balancing cancel between q and k, and leave only the factor on each head's logits.
+        cooling_KG = (q.matrix_Hdd.unflatten(0, (len(k.matrix_Hdd), -1)) * k.matrix_Hdd[:, None]).sum(-1).mean(-1)
+        rows, cooling_H = (k, cooling_KG.mean(1)) if is_key_projection(name) else (q, cooling_KG.flatten())
+        return (torch.linalg.inv(rows.matrix_Hdd.double()).mT * cooling_H[:, None, None].sqrt()).float()
 
     def _lowering(self, name: str) -> Tensor:
         """The factor on the gains of a model that had them already."""
@@ -91,13 +100,8 @@ class Changes:
         return torch.where(old == new, 1, (new + self.gain_offset) / (old + self.gain_offset)).clamp(min=1e-6)
 
 
-def _follow_rows(moment: Tensor, rows: RowMap, cooling_H: Tensor, power: int) -> Tensor:
-    """Where rows change by M, their gradients change by the inverse of M's transpose, if the model stays the same.
-
-    Cooling by c does change it: a head's gradients shrink with its logits, while 1/c times as many get past softmax.
-    """
-    inverse_Hdd = torch.linalg.inv(rows.matrix_Hdd.double()).mT * cooling_H[:, None, None].sqrt()
-    moment_HdD = inverse_Hdd.float().to(moment.device) ** power @ moment.reshape(*rows.fresh_Hd.shape, -1)
+def _follow_rows(moment: Tensor, gradient_map_Hdd: Tensor, fresh_Hd: Tensor, power: int) -> Tensor:
+    moment_HdD = gradient_map_Hdd.to(moment.device) ** power @ moment.reshape(*fresh_Hd.shape, -1)
     # A fresh row has no direction yet, and sees the same inputs as the other rows of its head.
     fresh_H1D = moment_HdD.mean(1, keepdim=True) * (_FRESH_ROW_CAUTION if power == 2 else 0)
-    return torch.where(rows.fresh_Hd.to(moment.device)[..., None], fresh_H1D, moment_HdD).view(moment.shape)
+    return torch.where(fresh_Hd.to(moment.device)[..., None], fresh_H1D, moment_HdD).view(moment.shape)

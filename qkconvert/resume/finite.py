@@ -1,9 +1,9 @@
 """Refuse a state that holds NaN or infinity, which would reach the weights in the next step."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from ..checkpoint.lazy import Lazy, map_leaves
@@ -12,7 +12,7 @@ from ..errors import InputError
 
 
 def _check_finite(tensor: Tensor, name: str) -> Tensor:
-    if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():  # one pass, and no copy
+    if tensor.numel() and not all(map(math.isfinite, tensor.aminmax())):  # one pass, and no copy
         cause = f"The optimizer's state for {name} holds NaN or infinity, so the run had broken before this step."
         raise InputError(cause, "Go back to an earlier checkpoint, or convert a copy with only the model's files.")
     return tensor

@@ -1,6 +1,6 @@
 """The weights once more, as a `state_dict()`. FSDP, accelerate and DeepSpeed insist on its every key."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -24,13 +24,17 @@ _ROUNDING = 2**-7  # of bf16
 def read_state_dict(folder: Path, source: Checkpoint, target: Architecture) -> dict[str, Lazy]:
     """The state_dict of the model whose weights `folder` holds. A tied weight is one object under two names."""
     tensors = Weights(locate(folder), target.name_of)
-    model = Model(target, tensors, torch.device("cpu"))
+    model = cache(partial(Model, target, tensors, torch.device("cpu")))  # few state_dicts need it
+
+    def derived(name: str, shape: torch.Size) -> Tensor:
+        return model().read(name, shape)
+
     state, by_tensor = {}, dict[int, Lazy]()
     for name, hollow in target.skeleton.state_dict(keep_vars=True).items():
         if name in tensors:
             own = Lazy(hollow.shape, tensors.entries[name].dtype, partial(tensors.read, name))
         else:  # experts to fuse, a bias of zeros or a tied head
-            own = Lazy(hollow.shape, source.dtype, partial(model.read, name, hollow.shape))
+            own = Lazy(hollow.shape, source.dtype, partial(derived, name, hollow.shape))
         first = by_tensor.setdefault(id(hollow), own)
         state[name] = own if name in tensors else first
     for name, entry in tensors.entries.items():
