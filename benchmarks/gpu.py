@@ -78,6 +78,10 @@ def check_verbs(table, source, work, device, fit):
     here, cpu = (max(qkconvert.inspect(source, tokens=512, device=d).layers[-1].peak_logit) for d in (device, "cpu"))
     table.add("`inspect`: peak logit here; on the CPU", f"{here:.3f}; {cpu:.3f}", abs(here / cpu - 1) < 1e-3)
 
+    qkconvert.revert(work / "on-device", work / "reverted", device=device, **fit)
+    reverted = kl(source, work / "reverted")
+    table.add("`revert`: KL to the source", f"{reverted:.4f}", reverted < on_device)
+
     qkconvert.convert(source, work / "rms", device=device, init="rms", **fit)
     qkconvert.heal(work / "rms", work / "healed", tokens=4096, device=device)
     before, after = kl(source, work / "rms"), kl(source, work / "healed")
@@ -123,9 +127,8 @@ def check_rescue(table, source, work, device, fit):
         return [entry[key] for entry in log if key in entry][-1]
 
     untouched = train(exploded(), work / "run", device, [qkconvert.LogitWatch(every=5)])
-    checkpoint = work / "rescued" / f"checkpoint-{SAVED_STEP}"
-    qkconvert.convert(work / "run" / checkpoint.name, checkpoint, device=device, **fit)
-    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    new_run = qkconvert.rescue(work / "run", work / "rescued", step=SAVED_STEP, device=device, **fit)
+    model = AutoModelForCausalLM.from_pretrained(new_run.model)
     rescued = train(model, work / "rescued", device, [qkconvert.LogitWatch(every=5)], resume=True)
 
     losses = [[entry["loss"] for entry in log if "loss" in entry][SAVED_STEP:] for log in (untouched, rescued)]
@@ -133,6 +136,10 @@ def check_rescue(table, source, work, device, fit):
     table.add("a Trainer rescue in bf16 with fused AdamW: loss over the untouched run's", f"{gap:+.3f}", gap < 0.05)
     before, after = (last(log, "attention/max_logit") for log in (untouched, rescued))
     table.add("`LogitWatch`: peak logit untouched; rescued", f"{before:,.0f}; {after:,.0f}", after < 200 < before)
+
+    by_itself = train(exploded(), work / "by-itself", device, [qkconvert.LogitWatch(every=5, rescue=True)])
+    peak = last(by_itself, "attention/max_logit")
+    table.add("`LogitWatch(rescue=True)`: peak logit at the end", f"{peak:,.0f}", peak < 200)
 
 
 @contextmanager

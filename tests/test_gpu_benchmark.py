@@ -7,4 +7,5 @@ def test_its_small_size_runs_every_check_on_the_cpu(monkeypatch, capsys):
 
     assert gpu.main(["--small", "--device", "cpu"]) == []
     table = capsys.readouterr().out
-    assert all(name in table for name in ("`verify`", "`inspect`", "`heal`", "`patch`", "`LogitWatch`", "fitting"))
+    for name in ("`verify`", "`inspect`", "`revert`", "`heal`", "`patch`", "`LogitWatch`", "rescue=True", "fitting"):
+        assert name in table
