@@ -26,6 +26,7 @@ from qkconvert.output import staging
 from qkconvert.resume.run import SavedRun
 
 DEPTHS = (4, 41)
+ROUNDS = 3  # writing to pages that a virtual machine has not yet touched can take several times as long
 WIDTH, MLP = 1024, 4096
 LARGEST_STATE = 2 * 4 * WIDTH * MLP
 
@@ -145,21 +146,27 @@ def save(kind, folder, depth):
     return files
 
 
+def remove(paths):
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
 def measure(folder, files):
-    """One conversion, with the quicker of two copies made just before its state is written."""
+    """One conversion, in which a copy and the carry take turns. The quickest of each counts, and the most memory."""
     costs = {}
     write_state, seal = SavedRun.write_state, staging.seal
 
     def copy_and_write(run, staged, converted):
         flush_all(staged)
-        copies = []
-        for _ in range(2):
-            copies.append((cost_of(copy, files, folder / "copy"), cost_of(flush_all, folder / "copy")))
-            shutil.rmtree(folder / "copy")
-        costs["copy"], costs["copy's flush"] = min(copies, key=lambda pair: pair[0].cpu_seconds)
-        costs["carry"] = cost_of(write_state, run, staged, converted)
-        costs["peak"] = memory("VmHWM")
-        costs["carry's flush"] = cost_of(flush_all, staged)
+        weights, rounds = set(staged.iterdir()), {"copy": [], "carry": []}
+        for _ in range(ROUNDS):
+            remove(set(staged.iterdir()) - weights)
+            rounds["copy"].append((cost_of(copy, files, folder / "copy"), cost_of(flush_all, folder / "copy")))
+            remove([folder / "copy"])
+            rounds["carry"].append((cost_of(write_state, run, staged, converted), cost_of(flush_all, staged)))
+        for name, pairs in rounds.items():
+            costs[name], costs[f"{name}'s flush"] = min(pairs, key=lambda pair: pair[0].seconds + pair[1].seconds)
+        costs["added"] = max(cost.added_bytes for cost, _ in rounds["carry"])
 
     SavedRun.write_state = copy_and_write
     staging.seal = lambda files: costs.update(digest=cost_of(seal, files))
@@ -174,7 +181,7 @@ def in_a_fresh_process(work, *arguments):
 
 def describe(costs):
     copied, carried = costs["copy"], costs["carry"]
-    yield f"peak memory {costs['peak'] / 1e6:.0f} MB, of which carrying adds {carried.added_bytes / 1e6:.0f}"
+    yield f"carrying adds {costs['added'] / 1e6:.0f} MB to the resident memory"
     times = {
         "seconds": (carried.seconds, copied.seconds),
         "CPU seconds": (carried.cpu_seconds, copied.cpu_seconds),
