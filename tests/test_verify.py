@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -7,6 +8,7 @@ import tiny
 import torch
 
 import qkconvert
+from qkconvert.engine.long_range import long_range_of
 
 
 @pytest.fixture
@@ -78,7 +80,22 @@ def test_long_range_is_what_transformers_gives_at_those_positions(tmp_path, out)
     inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)}
     a, b = (tiny.load(folder)(ids, **inputs).logits.log_softmax(-1) for folder in (source, out))
     assert result.fidelity.long_range.context == 6864
-    assert result.fidelity.long_range.error == pytest.approx((a.exp() * (a - b)).sum(-1).mean().item(), rel=1e-2)
+    kl = (a.exp() * (a - b)).sum(-1)[0]
+    with_a_neighbour = [index for index in range(64) if index == 0 or index % 8]
+    assert result.fidelity.long_range.error == pytest.approx(kl[with_a_neighbour].mean().item(), rel=1e-3)
+
+
+def test_short_rows_of_data_leave_the_long_range_text_as_it_is(tmp_path):
+    source = tiny.save(tmp_path / "source", max_position_embeddings=8192)
+    rows = torch.randint(3, 200, (400, 16), generator=torch.Generator().manual_seed(0)).tolist()
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    spread = []
+    with mock.patch("qkconvert.engine.selfcheck.long_range_of", wraps=long_range_of) as judged:
+        for name, data in (("plain", None), ("with-data", tmp_path / "rows.jsonl")):
+            tiny.convert(source, tmp_path / name, data=data)
+            spread.append(judged.call_args.args[0].window.ids)
+    assert len(spread[0]) == 256
+    assert torch.equal(*spread)
 
 
 def test_it_catches_a_swapped_tokenizer(source_of, converted):

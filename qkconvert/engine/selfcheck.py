@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..families.architecture import Architecture
 from ..families.names import is_key_projection, is_qk_projection
 from ..results.base import Result
-from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport, LongRange
+from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport
 from ..text.windows import Window
 from .activations import Activations
 from .ceiling import logit_ceiling
+from .long_range import long_range_of, spread_window
 from .model import Layer, Model
 from .readout import Scores, by_text, error_by_text, mean, score
 from .walk import Walk
 
 _SCALED_TOKENS, _SCALE = 64, 8
-_SPREAD_TOKENS = 256
-_RUN_STARTS = (0, 1, 4, 9, 15, 22, 32, 34)  # a Golomb ruler: no two pairs of runs are the same distance apart
 
 
 class LayerCheck(Result):
@@ -39,7 +37,7 @@ class SelfCheck:
     """Call `step` on each layer of the walk, then the rest. The reference is the source, with any cooling applied."""
 
     def __init__(self, walk: Walk, windows: Sequence[Window], converted: Model, may_cool: bool) -> None:
-        windows = [*windows, spread_window(windows[0], walk.model.architecture)]
+        windows = [*windows, spread_window(windows, walk.model.architecture)]
         self.reference = walk.add_activations("reference", windows)
         self.converted = walk.add_activations("converted", windows, converted)
         self._uncooled = walk.add_activations("uncooled", windows) if may_cool else None
@@ -76,10 +74,9 @@ class SelfCheck:
         scores = score(self.reference, self.converted)
         cooled = {index: layer.cooling for index, layer in enumerate(layers) if layer.cooling}
         cooling_scores = score(self._uncooled, self.reference) if self._uncooled and cooled else None
-        spread = scores[-1]
         own_checks = {
             "scale_kl": mean([s.error for s in score(self._unscaled, self._scaled)]),
-            "long_range": LongRange(context=spread.window.positions[-1] + 1, error=mean([spread.error])),
+            "long_range": long_range_of(scores[-1]),
         }
         readout = self.reference.model.architecture.task.readout
         fidelity = fidelity_of(scores, cooling_scores or scores, readout).model_copy(update=own_checks)
@@ -115,18 +112,6 @@ def fidelity_of(scores: list[Scores], from_uncooled: list[Scores], readout: str)
         "loss_after": mean([s.other_loss for s in texts[own_text]]),
     }
     return fidelity.model_copy(update=figures)
-
-
-def spread_window(window: Window, architecture: Architecture) -> Window:
-    """A short text in a few runs, with gaps between their positions so that it spans the model's whole context.
-
-    Within a run the tokens stay neighbours, or the source itself would break down.
-    """
-    ids = window.ids[:_SPREAD_TOKENS]
-    spare = max(0, architecture.longest_distance - len(ids))
-    starts = [_RUN_STARTS[index * len(_RUN_STARTS) // len(ids)] for index in range(len(ids))]
-    positions = tuple(index + spare * start // max(1, starts[-1]) for index, start in enumerate(starts))
-    return Window(ids, window.kind, positions=positions)
 
 
 def advance_to_peak(activations: Activations, layer: Layer) -> float:
