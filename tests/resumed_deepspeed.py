@@ -19,6 +19,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 import qkconvert.modeling
 
 SAVED, AFTER, PLANNED = 30, 20, 80
+TORCHS_LINEAR = torch.nn.functional.linear  # stage 3 leaves its own in the process, and that rounds otherwise
 BATCH, LENGTH, LEARNING_RATE = 4, 32, 3e-3
 # Odd sizes, so that partitions need padding.
 SIZES = {"hidden_size": 33, "intermediate_size": 47, "vocab_size": 259, "initializer_range": 0.05}
@@ -271,6 +272,7 @@ def rescue(run, work):
     on_one_rank(save_base, run, base)
     before = train(run, base, work / "first")
     borrowed = {} if run.loop == "trainer" else {"config": base, "tokenizer": base}
+    torch.nn.functional.linear = TORCHS_LINEAR
     on_one_rank(tiny.convert, checkpoint, out, **borrowed, **run.options)
     after = train(run, out, work / "second", out)
     on_one_rank(save_seen, run, before | {"folder": checkpoint}, after | {"folder": out}, work / "seen.pt")

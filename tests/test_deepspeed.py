@@ -2,12 +2,14 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import killing
 import pytest
 import tiny
 import torch
@@ -135,6 +137,19 @@ def test_another_process_writes_the_same_bytes_without_deepspeed(runs, stage_3, 
     assert {"optimizer", "master_weights", "schedule"} <= set(report.resume.parts)
     assert json.loads((out / "config.json").read_text())["dtype"] == "bfloat16"
     assert not list(out.glob("*.tmp"))
+
+
+@pytest.mark.slow
+def test_a_kill_leaves_the_source_whole_and_the_same_partitions_come_after(runs, stage_3, out):
+    before = tiny.contents(stage_3)
+    calls = killing.run("convert", stage_3, out, tokens=tiny.TOKENS)
+    for moment in random.Random(0).sample(range(1, calls), 8):
+        shutil.rmtree(out)
+        killing.run("convert", stage_3, out, kill_at=moment, tokens=tiny.TOKENS)
+        assert not out.exists() or deepspeeds_files(out) == deepspeeds_files(runs / "zero3-bf16/out")
+        killing.run("convert", stage_3, out, overwrite=out.exists(), tokens=tiny.TOKENS)
+        assert deepspeeds_files(out) == deepspeeds_files(runs / "zero3-bf16/out")
+        assert tiny.contents(stage_3) == before
 
 
 def test_the_fit_starts_from_the_masters(runs, tmp_path, out):
