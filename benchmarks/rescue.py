@@ -221,7 +221,7 @@ def plot(starts, diverged, healthy, path):
         draw(runs, VARIANTS[variant][1], VARIANTS[variant][0])
     draw(healthy, "--k", "converted while healthy")
     for axes in (loss_axes, peak_axes):
-        for step, event in ((RAISED, "learning rate raised"), (DIVERGED, "rescue")):
+        for step, event in ((RAISED, "rate raised"), (DIVERGED, "rescue")):
             axes.axvline(step, color="0.8", linewidth=0.8, zorder=0)
             axes.text(step, 1.01, event, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color="0.4")
     loss_axes.set(xlabel="step", ylabel="training loss", xlim=(250, END), ylim=(1.8, 3.4))
