@@ -90,6 +90,9 @@ class FitOptions(TextOptions):
         return super().limit(default) if self.init == "ballast" else self.max_kl
 
 
+BEFORE_THEIR_KEYS = {"optimizer": "adam", "train_biases": False}  # what a run did if its recipe couldn't yet say
+
+
 class Recipe(Options):
     """How to heal. docs/healing.md describes each key."""
 
@@ -103,6 +106,7 @@ class Recipe(Options):
     optimizer: Literal["muon", "adam"] = "muon"
     learning_rate: Annotated[Number, Field(gt=0, le=1)] | None = None  # by the model's width
     rank: Annotated[Count, Field(ge=1, le=1024)] = 64
+    train_biases: bool = True
     gradient_checkpointing: bool = False
     evaluations: Annotated[Count, Field(ge=1)] = 1
     save_every: Annotated[Count, Field(ge=1)] = 16
@@ -114,5 +118,5 @@ class Recipe(Options):
 
     @classmethod
     def as_run(cls, recorded: Any) -> Any:
-        """The recipe that a run recorded, with every key. Adam was the only optimizer until there was a key for it."""
-        return cls.model_validate({"optimizer": "adam"} | recorded) if isinstance(recorded, dict) else recorded
+        """The recipe that a run recorded, with every key."""
+        return cls.model_validate(BEFORE_THEIR_KEYS | recorded) if isinstance(recorded, dict) else recorded

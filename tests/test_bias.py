@@ -1,5 +1,6 @@
 """`--bias` gives a model without attention biases the fit of one that has them."""
 
+import peft
 import pytest
 import resuming
 import tiny
@@ -64,6 +65,21 @@ def test_it_heals(source_of, converted_of, out):
     report = qkconvert.heal(converted_of(bias=True), out, recipe="cpu-quick", tokens=8192)
     assert report.fidelity.kl < report.healing[0].kl_before
     assert qkconvert.verify(source_of(), out, tokens=256).passed
+    assert changed_biases(converted_of(bias=True), out) == {"q_proj", "k_proj"}
+    adapted = peft.PeftModel.from_pretrained(tiny.load(converted_of(bias=True)), out / "adapter")
+    torch.testing.assert_close(tiny.logits(adapted), tiny.logits(tiny.load(out)), atol=1e-3, rtol=0)
+
+
+def test_a_recipe_can_leave_the_biases_unhealed(converted_of, tmp_path, out):
+    (tmp_path / "recipe.yaml").write_text("train_biases: false\ntokens: 2048")
+    report = qkconvert.heal(converted_of("qwen2", init="rms"), out, recipe=tmp_path / "recipe.yaml")
+    assert report.healing[0].kept_step
+    assert not changed_biases(converted_of("qwen2", init="rms"), out)
+
+
+def changed_biases(*folders):
+    before, after = map(tiny.tensors, folders)
+    return {name.split(".")[-2] for name in before if name.endswith(".bias") and not before[name].equal(after[name])}
 
 
 def test_a_run_resumes(tmp_path):

@@ -127,7 +127,8 @@ def test_a_run_that_0_3_0_began_ends_as_it_would_have(tmp_path, out, steps, cli,
     assert (code, len(steps), "Starting again" in stderr) == (0, 4, False)
     found, whole = json.loads(stdout), json.loads((V030 / "qkconvert.json").read_text())
     assert found["healing"][0]["kl_by_step"] == pytest.approx(whole["healing"][0]["kl_by_step"], rel=1e-3)
-    assert (found["healing"][0]["recipe"], found["fit_version"]) == (whole["healing"][0]["recipe"], None)
+    as_begun = whole["healing"][0]["recipe"] | {"train_biases": False}
+    assert (found["healing"][0]["recipe"], found["fit_version"]) == (as_begun, None)
 
 
 @pytest.mark.parametrize("name", STOPPED)

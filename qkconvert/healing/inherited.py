@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from ..checkpoint.folder import Checkpoint
 from ..errors import InputError
-from ..options import Recipe
+from ..options import BEFORE_THEIR_KEYS, Recipe
 from ..output.staging import Stage
 from ..progress import warn
 from ..text.windows import Window
@@ -30,7 +30,7 @@ def inherited_plan(healing_plan: HealingPlan, source: Checkpoint, stage: Stage) 
     """
     trained = load_state(stage.state)["trained"]
     rank = next(len(tensor) for name, tensor in trained.items() if LORA_A in name)
-    own = {"optimizer": "adam", "rank": rank}
+    own = BEFORE_THEIR_KEYS | {"rank": rank}
     if cached := next(stage.state.glob("train-*.safetensors"), None):
         own["seq_len"] = len(load_file(cached)["ids"])
     recipe = Recipe.model_validate(_DEFAULTS_OF_0_1_0 | healing_plan.stated | own)

@@ -112,7 +112,7 @@ class Trainer:
         if step.starts_phase:  # the other loss's gradients had another scale
             self._optimizer.state.clear()
         for group in self._optimizer.param_groups:
-            group["lr"] = (self._recipe.learning_rate or 0) * step.rate_factor
+            group["lr"] = (self._recipe.learning_rate or 0) * group.get("rate_share", 1) * step.rate_factor
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._gains.hold_ceiling()

@@ -12,6 +12,7 @@ from ..checkpoint.folder import Checkpoint
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.tensors import Edited, Tensors
 from ..families.architecture import Architecture
+from ..families.names import is_bias
 from ..files import write_json
 from ..options import Recipe
 from ..results.privacy import public_name
@@ -33,12 +34,14 @@ def merged(tensors: Tensors, adapter: Mapping[str, Tensor]) -> Tensors:
         tensor = adapter[name]
         if LORA_A in name:
             tensor = tensors.read(target).float() + adapter[name.replace(LORA_A, LORA_B)] @ tensor
+        elif LORA_B in name:
+            tensor = tensors.read(target).float() + tensor
         return tensor.to(tensors.entries[target].dtype)
 
     made = {}
     for name in adapter:
-        if LORA_B not in name:
-            target = name.replace(LORA_A, ".")
+        if LORA_B not in name or is_bias(name):
+            target = name.replace(LORA_A, ".").replace(LORA_B, ".")
             entry = tensors.entries[target]
             made[target] = Lazy(entry.shape, entry.dtype, partial(merge, target, name))
     return Edited(tensors, made)

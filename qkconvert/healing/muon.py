@@ -1,4 +1,4 @@
-"""The optimizer: Muon (Jordan et al. 2024) for LoRA's matrices, and Adam for the gains.
+"""The optimizer: Muon (Jordan et al. 2024) for LoRA's matrices, and Adam for the gains and biases.
 
 A few directions within each head hold most of its gradient, and Adam's steps go mostly along those. Muon makes the
 momentum orthogonal, so that every direction moves alike. Here it does so for each head apart.
@@ -11,25 +11,31 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ..families.names import is_gain
+from ..families.names import is_bias, is_gain
 from ..options import Recipe
 from .student import LORA_A, LORA_B
 
 _BETAS = (0.9, 0.99)
 _STEP_RMS = 0.2  # about Adam's on noisy gradients, so that their learning rates are alike
+_INPUTS_PER_BIAS = 240  # a row's steps add up over its inputs and a bias's don't, so its rate grows with the width
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 
 
 def optimizer_for(named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe, head_dim: int) -> torch.optim.Optimizer:
+    """A group's `rate_share`, if it has one, is its learning rate over the recipe's."""
     trained = {name: parameter for name, parameter in named if parameter.requires_grad}
+    bias_groups: list[dict[str, Any]] = []
+    if biases := [trained.pop(name) for name in list(trained) if is_bias(name)]:
+        width = next(parameter.shape[1] for name, parameter in trained.items() if LORA_A in name)
+        bias_groups = [{"params": biases, "block_rows": 0, "rate_share": width / _INPUTS_PER_BIAS}]
     if recipe.optimizer == "adam":
-        return torch.optim.Adam(trained.values(), betas=_BETAS)
+        return torch.optim.Adam([{"params": list(trained.values())}, *bias_groups], betas=_BETAS)
     groups = [
         {"params": [p for name, p in trained.items() if LORA_A in name], "block_rows": recipe.rank},
         {"params": [p for name, p in trained.items() if LORA_B in name], "block_rows": head_dim},
         {"params": [p for name, p in trained.items() if is_gain(name)], "block_rows": 0},
     ]
-    return Muon(groups, betas=_BETAS)
+    return Muon(groups + bias_groups, betas=_BETAS)
 
 
 class Muon(torch.optim.Adam):

@@ -29,6 +29,7 @@ def lora_config(checkpoint: Checkpoint, recipe: Recipe) -> peft.LoraConfig:
         task_type="CAUSAL_LM",
         r=recipe.rank,
         lora_alpha=recipe.rank,
+        lora_bias=recipe.train_biases and architecture.has_qk_bias,
         target_modules=rf"{re.escape(architecture.decoder_path)}.*\.[qk]_proj",  # a vision tower has those too
         modules_to_save=["q_norm"] if architecture.style == "cosine" else ["q_norm", "k_norm"],
     )
