@@ -10,9 +10,9 @@ import torch
 from qkconvert.engine.activations import Activations
 from qkconvert.engine.fitting import LayerFit
 from qkconvert.engine.model import Model
+from qkconvert.engine.overlap import Overlap
 from qkconvert.engine.selfcheck import SelfCheck
 from qkconvert.output import staging
-from qkconvert.verbs import convert
 
 # A call within another phase counts for the outer one.
 PHASES = {
@@ -20,7 +20,7 @@ PHASES = {
     "fitting": [(LayerFit, "fit")],
     "calibration pass": [(Activations, "advance")],
     "self-check": [(SelfCheck, "step"), (SelfCheck, "finish")],
-    "writing": [(convert, "write_weights")],
+    "waiting for the writer": [(Overlap, "finish")],
     "checksums and flush": [(staging, "_publish")],
 }
 

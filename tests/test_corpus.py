@@ -1,5 +1,6 @@
 import gzip
 import json
+from collections import Counter
 from unittest.mock import Mock
 
 import pytest
@@ -111,6 +112,15 @@ def test_a_wide_model_gets_ten_tokens_a_unit_with_long_windows_and_no_repeats():
     lengths = [len(window.ids) for window in made.windows]
     assert (sum(lengths), lengths.count(4096)) == (10 * 8192, 5)
     assert len({tuple(window.ids.tolist()) for window in made.windows}) == len(lengths)
+
+
+def test_a_wide_models_later_layers_keep_two_thirds_of_each_kind_of_text_unless_tokens_are_given():
+    config = tiny.config(hidden_size=4096, max_position_embeddings=8192)
+    made = corpus(config=config)
+    whole, lasting = (Counter(w.kind for w in windows) for windows in (made.windows, made.windows[made.early_only :]))
+    assert all(abs(lasting[kind] - 0.65 * count) <= 0.5 for kind, count in whole.items())
+    assert 4096 in [len(window.ids) for window in made.windows[made.early_only :]]
+    assert corpus(config=config, tokens=40960).early_only == corpus().early_only == 0
 
 
 def test_a_short_fit_meets_most_documents_of_other_languages():

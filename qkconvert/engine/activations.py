@@ -1,5 +1,6 @@
 """Some windows on their way through a model: their hidden states at the layer that the walk has reached."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,6 +33,13 @@ class Activations:
         for batch, (hidden, calls) in zip(self.batches, embedded, strict=True):
             self.store.write(self._span(batch), hidden.flatten(0, 1))
             self._calls += [calls] * len(batch)
+
+    def without_first(self, count: int) -> "Activations":
+        """A view of the other windows. Advancing it leaves the first ones behind."""
+        rest = copy.copy(self)
+        rest.windows, rest._starts, rest._calls = self.windows[count:], self._starts[count:], self._calls[count:]
+        rest.batches = list(_batches(rest.windows, batch_tokens(self.model.device)))
+        return rest
 
     def advance(self, layer: Layer, observe: Observer | None = None) -> None:
         finite = []

@@ -20,11 +20,13 @@ from ..fit.layer import HEADROOM_SHARES, Fitted
 from ..options import EXPLODED_CEILING, FitOptions
 from ..results.record import MEASURES, AddedBias, Ballast, LayerChoices, LayerCooling, Report, Source
 from ..text.selection import Corpus
+from .activations import Activations
 from .capping import Ceiling, cool_heads, lower_gains
 from .converted_layers import ConvertedLayers
 from .fitting import LayerFit, token_weights
-from .look_ahead import estimate_error, is_time_to_look
+from .look_ahead import early_layers, estimate_error, is_time_to_look
 from .model import Layer, Model
+from .overlap import Overlap, Writer
 from .selfcheck import LayerCheck, SelfCheck
 from .template import OtherConversion
 from .walk import Walk
@@ -59,6 +61,7 @@ class Settings:
     stops_if_exploded: bool  # raise `Exploded`, rather than cool just the exploded heads
     stops_for_bias: bool  # raise `NeedsBias`, rather than fail the check
     like: OtherConversion | None
+    write: Writer | None  # is given the converted tensors before they are made, and runs beside the pass
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ class Conversion:
         self._translated = Translated(source.tensors, source.architecture, target)
         self._target = Model(target, self._translated, source.device)
         self._layers = ConvertedLayers(scratch, target)
+        self._overlap = Overlap(settings.write, self._translated, self._layers, target)
         self._walk = Walk("Converting layers", source, scratch)
         self._calibration = self._walk.add_activations("calibration", corpus.windows)
         special_ids = torch.tensor(corpus.special_ids, dtype=torch.long)
@@ -116,9 +120,12 @@ class Conversion:
         self._check = SelfCheck(self._walk, corpus.held_out, self._target, may_cool=self._cap is not None)
 
     def run(self, origin: Source, added_bias: AddedBias | None) -> Converted:
-        checks = self._walk.run(self._convert_layer, journal=TypeAdapter(list[_Note]))
-        findings = self._check.finish(self._recorded_cap(checks), checks)
-        self._stop_for_bias(findings.fidelity.worst_error, is_estimate=False)
+        with self._overlap:
+            checks = self._walk.run(self._convert_layer, journal=TypeAdapter(list[_Note]))
+            findings = self._check.finish(self._recorded_cap(checks), checks)
+            self._stop_for_bias(findings.fidelity.worst_error, is_estimate=False)
+            tensors = self._layers.over(self._translated)
+            self._overlap.finish(tensors)
         report = Report(
             fidelity=findings.fidelity,
             layers=[check.report for check in checks],
@@ -132,12 +139,13 @@ class Conversion:
             calibration=self._corpus.used(),
         )
         fields = self._settings.fields | _config_notes(report)
-        return Converted(report, fields, self._layers.over(self._translated), self._translated, self._layers)
+        return Converted(report, fields, tensors, self._translated, self._layers)
 
     def _convert_layer(self, layer: Layer) -> _Note:
         fitted, cooling = self._fit(layer)
         saved = self._as_saved(layer, fitted)
         self._layers.add(layer.index, saved, fitted.maps)
+        self._overlap.release(layer.index + 1)
         if self._source.tensors.unrounded:
             self._layers.add_unrounded(layer.index, self._in_target_form(layer, fitted))
         check = self._check.step(layer, self._converted(layer, saved), cooling, self._ballast(layer, fitted))
@@ -149,8 +157,13 @@ class Conversion:
         is_last = layer.index + 1 == self._source.architecture.depth
         if not is_last and self._options.init != "ones":  # or no later fit needs the calibration text
             with fast_matmuls(self._source.device):
-                self._calibration.advance(layer.cooled(cooling))
+                self._text_for(layer.index + 1)[0].advance(layer.cooled(cooling))
         return _Note(**dict(check), choices=LayerChoices(**fitted.choices._asdict()) if fitted.choices else None)
+
+    def _text_for(self, layer: int) -> tuple[Activations, list[Tensor]]:
+        """The calibration text that a layer is fitted on, and its tokens' weights."""
+        left_behind = 0 if layer < early_layers(self._source.architecture.depth) else self._corpus.early_only
+        return self._calibration.without_first(left_behind), self._weights[left_behind:]
 
     def _stop_for_bias(self, error: float, is_estimate: bool) -> None:
         if self._settings.stops_for_bias and self._limit is not None and error > self._limit:
@@ -170,7 +183,8 @@ class Conversion:
         return Ballast(q_channels=q_channels, k_channels=k_channels)
 
     def _fit(self, layer: Layer) -> tuple[Fitted, LayerCooling]:
-        fit = LayerFit(layer, self._translated, self._calibration, self._options, self._weights, self._settings.like)
+        text, weights = self._text_for(layer.index)
+        fit = LayerFit(layer, self._translated, text, self._options, weights, self._settings.like)
         if self._cap is None:
             return fit.fit(), LayerCooling()
         if self._source.architecture.has_qk_norm:
@@ -205,7 +219,8 @@ class Conversion:
     def _cool_again(self, layer: Layer, fit: LayerFit, cap: float) -> tuple[Fitted, LayerCooling]:
         """Lower gains are exact, but shared ones flatten the calm heads too. So a new fit is tried beside them."""
         architecture, ceiling = self._source.architecture, partial(self._ceiling, layer)
-        hidden, call = self._calibration.read(0)[None], self._calibration.call(0, layer)
+        text, _ = self._text_for(layer.index)
+        hidden, call = text.read(0)[None], text.call(0, layer)
         lowered = lower_gains(layer, call, ceiling, cap)
         if not lowered[1].channels or architecture.family.gain_offset:
             return lowered

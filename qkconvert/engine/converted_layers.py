@@ -29,9 +29,10 @@ class ConvertedLayers:
         """The same tensors in fp32, for a run's master weights."""
         save_file({name: t.float().cpu().contiguous() for name, t in tensors.items()}, self._path("unrounded", layer))
 
-    def over(self, base: Tensors, kind: str = "tensors") -> Edited:
-        made = {}
-        for path in (self._path(kind, layer) for layer in range(self._architecture.depth)):
+    def over(self, base: Tensors, kind: str = "tensors", only: int | None = None) -> Edited:
+        """`base` with the new tensors of every layer, or of `only` one."""
+        made, layers = {}, range(self._architecture.depth) if only is None else [only]
+        for path in (self._path(kind, layer) for layer in layers):
             with safe_open(path, "pt", backend="pread") as file:
                 for name, stored in ((name, file.get_slice(name)) for name in file.offset_keys()):
                     made[name] = Lazy(tuple(stored.get_shape()), DTYPES[stored.get_dtype()], partial(_read, path, name))

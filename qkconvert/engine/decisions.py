@@ -17,6 +17,7 @@ from ..text.selection import Corpus
 from .cap_sweep import lowest_free_cap, sweep_caps
 from .conversion import Conversion, Converted, Exploded, NeedsBias, Settings
 from .model import Model
+from .overlap import Writer
 from .template import OtherConversion
 from .walk import forget_progress
 
@@ -38,8 +39,12 @@ def convert_model(
     *,
     is_training: bool,
     like: OtherConversion | None = None,
+    write: Writer | None = None,
 ) -> Converted:
-    """It carries on from whatever `scratch` has on record. `is_training` means that a run will resume from it."""
+    """It carries on from whatever `scratch` has on record. `is_training` means that a run will resume from it.
+
+    `write` is called anew for each pass, and must replace whatever it wrote for an earlier one.
+    """
 
     def fields(bias: bool) -> RawConfig:
         return converted_fields(source.architecture, raw_config, options.style, bias)
@@ -71,6 +76,7 @@ def convert_model(
             stops_if_exploded=is_training,
             stops_for_bias=chosen_fields != with_bias,
             like=like,
+            write=write,
         )
         try:
             return Conversion(source, corpus, options, settings, scratch).run(origin, decisions.added_bias)

@@ -17,11 +17,15 @@ _TOTAL_OVER_FIRST_QUARTER = 1.25  # error arises early: in the models measured, 
 _DRIFT_WORTH_A_LOOK = 0.1  # of the limit. Trained models end with a KL of 2 to 5 times their drift at this depth
 
 
+def early_layers(depth: int) -> int:
+    """The first quarter, in which most of a conversion's error arises."""
+    return -(-depth // _SHARE_OF_LAYERS)
+
+
 def is_time_to_look(layer: Layer, check: SelfCheck, limit: float) -> bool:
     """Whether this layer ends the first quarter, with hidden states that have drifted enough to be in doubt."""
     depth = layer.model.architecture.depth
-    first_quarter = -(-depth // _SHARE_OF_LAYERS)
-    return layer.index + 1 == first_quarter < depth and check.drift() > _DRIFT_WORTH_A_LOOK * limit
+    return layer.index + 1 == early_layers(depth) < depth and check.drift() > _DRIFT_WORTH_A_LOOK * limit
 
 
 def estimate_error(last: Layer, check: SelfCheck, options: FitOptions, cap: float | None, folder: Path) -> float:

@@ -7,6 +7,7 @@ import torch
 
 from ..checkpoint.folder import Checkpoint
 from ..devices import fast_matmuls
+from ..engine.look_ahead import early_layers
 from ..families.architecture import Architecture, expert_parts
 from ..text.selection import Corpus
 from ..text.windows import count_tokens
@@ -25,6 +26,7 @@ def conversion_seconds(checkpoint: Checkpoint, corpus: Corpus, device: torch.dev
     head = width * architecture.text.vocab_size if architecture.head else 0
 
     calibration, checked = count_tokens(corpus.windows), 2 * count_tokens(corpus.held_out)
+    calibration -= count_tokens(corpus.windows[: corpus.early_only]) * (depth - early_layers(depth)) // depth
     exact = (calibration * fit + checked * (layers + head)) / _products_per_second(device, fast=False)
     rounded = calibration * layers / _products_per_second(device, fast=True)
     return _OVERHEAD * (exact + rounded) + _PASSES_OVER_THE_FILES * checkpoint.tensors.nbytes / _BYTES_PER_SECOND

@@ -39,7 +39,7 @@ def seal(folder: Path) -> None:
     if not (folder / RECORD_FILE).exists():
         return
     record = read_json(folder / RECORD_FILE)
-    files = {path.relative_to(folder).as_posix(): _digest(path) for path in folder.rglob("*") if path.is_file()}
+    files = {path.relative_to(folder).as_posix(): file_digest(path) for path in folder.rglob("*") if path.is_file()}
     files[RECORD_FILE] = _record_digest(record)
     write_json(folder / RECORD_FILE, record | {_MANIFEST: dict(sorted(files.items()))})
 
@@ -77,7 +77,7 @@ def _is_listed(folder: Path, name: str, record: dict[str, Any], quick: bool) -> 
         return any(PurePosixPath(name) in PurePosixPath(file).parents for file in files)
     if name not in files or not path.is_file():
         return False
-    return name == RECORD_FILE or (quick and path.stat().st_size > _QUICK_BYTES) or _digest(path) == files[name]
+    return name == RECORD_FILE or (quick and path.stat().st_size > _QUICK_BYTES) or file_digest(path) == files[name]
 
 
 def _is_early(folder: Path, name: str, record: dict[str, Any]) -> bool:
@@ -96,7 +96,7 @@ def _record_digest(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     status = path.stat()
     return _read_digest(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 

@@ -8,7 +8,8 @@ import torch
 
 from ..checkpoint.tensors import Tensors
 from ..checkpoint.weights import DTYPES
-from ..files import write_json
+from ..files import flush, write_json
+from .manifest import file_digest
 
 SHARD_BYTES = 5 * 10**9
 _WHOLE_BYTES = 2**27  # a larger matrix is copied in blocks
@@ -17,6 +18,8 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 def write_shards(folder: Path, tensors: Tensors, keys: Mapping[str, str]) -> None:
     """Write the weights and any index. `keys` has each tensor's saved name, in the order that fills the shards."""
+    for earlier in folder.glob("model*.safetensors*"):  # an abandoned pass may have had another number of shards
+        earlier.unlink()
     shards: list[dict[str, str]] = [{}]
     filled = 0
     for name, key in keys.items():
@@ -56,3 +59,6 @@ def _write(path: Path, tensors: Tensors, keys: Mapping[str, str]) -> None:
                 file.write(block.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         if file.tell() != 8 + len(text) + end:
             raise RuntimeError(f"The tensors of {path} are not of the sizes that its header gives.")
+    # Publishing needs both. Now the file is still cached, and later layers are keeping the device busy.
+    file_digest(path)
+    flush(path)

@@ -126,7 +126,7 @@ def _adopt(stage: Stage) -> None:
         _clear(stage)
         stage.state.mkdir()
         stage.claim()
-    for folder in (stage.files, stage.root / _REPLACED):  # the files are all written at the end, from the state
+    for folder in (stage.files, stage.root / _REPLACED):  # the files are all written again, from the state
         shutil.rmtree(folder, ignore_errors=True)
     stage.files.mkdir()
 

@@ -23,6 +23,7 @@ WINDOW, LONG_WINDOW, _CHECK_WINDOW = 512, 4096, 384
 HELD_OUT_TOKENS, _EVALUATION_TOKENS = 2048, 4096
 TOKENS_PER_UNIT, FEWEST_PER_UNIT = 10, 4  # the fit has one unknown per hidden unit
 _FEWEST_DEFAULT_TOKENS = 9216  # a narrow model needs less for its fit, but as much to cover every kind of text
+_LASTING_SHARE = 0.65  # of a wide model's default text, for its later layers. Most error arises in the early ones
 MOST_TOKENS, _MOST_HEALING_TOKENS = 2**22, 2**25  # the fit of the widest model takes 163,840
 
 
@@ -34,6 +35,7 @@ class Corpus:
     warnings: list[str] = field(default_factory=list)
     special_ids: tuple[int, ...] = ()  # the ids of special tokens
     images: list[Window] = field(default_factory=list)  # for healing, whose other windows are all of one length
+    early_only: int = 0  # this many of the first windows serve only a model's early layers
 
     def used(self) -> TextUsed:
         tokens, hashed = count_tokens(self.windows), digest(self.windows + self.held_out + self.images)
@@ -70,6 +72,8 @@ class Selector:
         if (used := count_tokens(corpus.windows)) < max(fewest, min(wanted, TOKENS_PER_UNIT * self._hidden) - 1):
             advice = f"{TOKENS_PER_UNIT * self._hidden:,} suit a model this wide"
             corpus.warnings.append(f"The fit has only {used:,} tokens, which may cost fidelity; {advice}.")
+        if not self._options.tokens and _LASTING_SHARE * wanted >= _FEWEST_DEFAULT_TOKENS:
+            corpus = _thinned(corpus)
         return replace(corpus, special_ids=self.packer.special_ids)
 
     def for_healing(self, tokens: int, length: int, seed: int) -> Corpus:
@@ -148,3 +152,13 @@ class Selector:
         id_options = IdOptions(self._options.data_dtype, self.length, self.packer.vocab_size)
         with closing(read_rows(str(self._options.data), id_options)) as rows:
             yield DataWindows(rows, self.packer, longest, as_given)
+
+
+def _thinned(corpus: Corpus) -> Corpus:
+    """Set the last windows of each kind apart, which in the built-in text are recombined from the first."""
+    counts, seen = Counter(window.kind for window in corpus.windows), Counter[str]()
+    early, lasting = list[Window](), list[Window]()
+    for window in corpus.windows:
+        seen[window.kind] += 1
+        (lasting if seen[window.kind] <= round(_LASTING_SHARE * counts[window.kind]) else early).append(window)
+    return replace(corpus, windows=early + lasting, early_only=len(early))

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -196,10 +196,10 @@ class _Work:
             stage.state,
             is_training=self.run.exists,
             like=self.like,
+            write=partial(write_weights, stage.files, source),
         )
         run = self.run_into(resolve(converted.fields))
         report = converted.report.model_copy(update={"warnings": warnings, "resume": run.summary()})
-        write_weights(stage.files, source, converted.tensors)
         run.write_state(stage.files, converted)
         write_the_rest(stage.files, source, converted.fields, report)
         return report, run
