@@ -1,6 +1,6 @@
 """Does a converted model train more steadily? After Wortsman et al. 2023, at a size that runs on a CPU.
 
-    python benchmarks/stability.py ROWS.jsonl --work DIR [--seeds 3] [--rates 1e-3 3e-2 1e-1] [--jobs 2]
+    python benchmarks/stability.py ROWS.jsonl --work DIR [--variants NAME...] [--seeds 5] [--rates 1e-3 3e-2 1e-1]
 
 A byte-level Llama is trained from scratch, converted, and trained on at each rate, beside a model born with QK-norm.
 Each run takes a minute or two on one core. Finished runs are kept in DIR, so the command can be stopped and extended.
@@ -10,11 +10,14 @@ Without a C++ compiler, set TORCH_COMPILE_DISABLE=1.
 import argparse
 import itertools
 import json
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
+import ablations
 import torch
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -23,13 +26,31 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import qkconvert
 
+NO_BIAS = {"bias": False, "max_kl": 100}  # so young a model fails the check without biases, and is wanted all the same
+
+
+class Variant(NamedTuple):
+    label: str
+    options: dict | None = None  # of its conversion, if it has one
+    change: Callable = lambda model: model
+    born_as: str = "llama"
+
+
 VARIANTS = {
-    "source": ("source, with no QK-norm", "o-C3"),
-    "ballast": ("converted with --no-bias", "o-C0"),
-    "default": ("converted", "o-C4"),
-    "rms": ("converted with --init rms", ":C1"),
-    "ones": ("converted with --init ones", ":C2"),
-    "born": ("born with QK-norm", "o--k"),
+    "source": Variant("source, with no QK-norm"),
+    "born": Variant("born with QK-norm", born_as="qwen3"),
+    "default": Variant("converted", {}),
+    "no-bias": Variant("--no-bias", NO_BIAS),
+    "bias": Variant("--bias", {"bias": True}),
+    "rms": Variant("--init rms", NO_BIAS | {"init": "rms"}),
+    "ones": Variant("--init ones", NO_BIAS | {"init": "ones"}),
+    "frozen-rows": Variant("converted, ballast rows frozen", {}, ablations.freeze_ballast_rows),
+    "frozen-gains": Variant("converted, gains frozen", {}, ablations.freeze_gains),
+    "no-norm": Variant("balanced, with no norm", NO_BIAS, ablations.drop_norms),
+    "hot-rms": Variant(
+        "--init rms, gains * 1.6", NO_BIAS | {"init": "rms"}, partial(ablations.raise_gains, factor=1.6)
+    ),
+    "enlarged": Variant("converted, q and k weights * 8", {}, partial(ablations.enlarge_weights, factor=8)),
 }
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128, "use_cache": False}
@@ -50,6 +71,7 @@ def prepare_text(path, work):
 
 
 def train_compiled(model, work, **schedule):
+    torch.compiler.reset()  # or a worker stops compiling, after eight kinds of model
     train(torch.compile(model), torch.load(work / "train.pt").unfold(0, LENGTH, 1), batch=BATCH, **schedule)
 
 
@@ -61,33 +83,33 @@ def pretrain(work, kind, seed):
         model.save_pretrained(work / f"{kind}-{seed}")
 
 
-def train_on(work, variant, rate, seed):
-    path = work / f"{variant}-{rate:g}-{seed}.json"
+def train_on(work, name, rate, seed):
+    path = work / f"{name}-{rate:g}-{seed}.json"
     if not path.exists():
-        model = AutoModelForCausalLM.from_pretrained(work / f"{'qwen3' if variant == 'born' else 'llama'}-{seed}")
-        if variant not in ("source", "born"):
-            # So young a model fails the check without biases, and is wanted here all the same.
-            options = {} if variant == "default" else {"init": variant, "bias": False, "max_kl": 100}
-            qkconvert.patch(model, byte_tokenizer(), data=work / "train.txt", **options)
+        variant = VARIANTS[name]
+        model = AutoModelForCausalLM.from_pretrained(work / f"{variant.born_as}-{seed}")
+        if variant.options is not None:
+            qkconvert.patch(model, byte_tokenizer(), data=work / "train.txt", **variant.options)
+        model = variant.change(model)
         train_compiled(model, work, steps=LATER_STEPS, rate=rate, seed=seed + 1000)
         loss = held_out_loss(model, torch.load(work / "held-out.pt").unfold(0, LENGTH, 2 * LENGTH).split(BATCH)[:-1])
         path.write_text(json.dumps({"loss": loss, "peak": peak_logit(model, byte_tokenizer(), work / "held-out.txt")}))
     return json.loads(path.read_text())
 
 
-def report(results, rates, path):
-    """`results` maps (variant, rate) to each seed's result. Lines are means over seeds, and bands their range."""
+def report(results, names, rates, path):
+    """`results` maps (name, rate) to each seed's result. Lines are means over seeds, and bands their range."""
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     loss_axes, peak_axes = figure.subplots(1, 2)
-    for variant, (label, style) in VARIANTS.items():
+    for name in names:
         losses, peaks = (
-            torch.tensor([[run[key] for run in results[variant, rate]] for rate in rates]) for key in ("loss", "peak")
+            torch.tensor([[run[key] for run in results[name, rate]] for rate in rates]) for key in ("loss", "peak")
         )
         for axes, by_seed in ((loss_axes, losses), (peak_axes, peaks)):
-            (line,) = axes.plot(rates, by_seed.mean(1), style, label=label, markersize=4)
+            (line,) = axes.plot(rates, by_seed.mean(1), "o-", label=VARIANTS[name].label, markersize=4)
             axes.fill_between(rates, *by_seed.aminmax(dim=1), color=line.get_color(), alpha=0.12, linewidth=0)
-        cells = (f"{loss.mean():.3f} ({peak.mean():,.0f})" for loss, peak in zip(losses, peaks, strict=True))
-        print(f"| {variant} | {' | '.join(cells)} |")
+        cells = (f"{x.mean():.3f} ± {x.std():.3f} ({peak.mean():,.0f})" for x, peak in zip(losses, peaks, strict=True))
+        print(f"| {VARIANTS[name].label} | {' | '.join(cells)} |")
     loss_axes.set(xscale="log", xlabel="learning rate", ylabel="held-out loss")
     peak_axes.set(xscale="log", yscale="log", xlabel="learning rate", ylabel="peak attention logit")
     loss_axes.legend()
@@ -98,20 +120,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", type=Path)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["source", "born", "default", "enlarged"])
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=10)
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-2, 1e-1])
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
 
     options.work.mkdir(parents=True, exist_ok=True)
     prepare_text(options.rows, options.work)
-    seeds, cells = range(options.seeds), list(itertools.product(VARIANTS, options.rates))
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    kinds = sorted({VARIANTS[name].born_as for name in options.variants})
+    cells = list(itertools.product(options.variants, options.rates))
     with ProcessPoolExecutor(options.jobs, get_context("spawn"), partial(torch.set_num_threads, 1)) as pool:
-        for job in [pool.submit(pretrain, options.work, kind, seed) for seed in seeds for kind in ("llama", "qwen3")]:
+        for job in [pool.submit(pretrain, options.work, kind, seed) for seed in seeds for kind in kinds]:
             job.result()
         jobs = {cell: [pool.submit(train_on, options.work, *cell, seed) for seed in seeds] for cell in cells}
         results = {cell: [job.result() for job in runs] for cell, runs in jobs.items()}
-    report(results, options.rates, options.work / "stability.png")
+    report(results, options.variants, options.rates, options.work / "stability.png")
 
 
 if __name__ == "__main__":
