@@ -90,7 +90,8 @@ class FitOptions(TextOptions):
         return super().limit(default) if self.init == "ballast" else self.max_kl
 
 
-BEFORE_THEIR_KEYS = {"optimizer": "adam", "train_biases": False}  # what a run did if its recipe couldn't yet say
+# What a run did if its recipe couldn't yet say.
+BEFORE_THEIR_KEYS = {"optimizer": "adam", "train_biases": False, "spread_share": 0}
 
 
 class Recipe(Options):
@@ -101,6 +102,7 @@ class Recipe(Options):
     seq_len: Annotated[Count, Field(ge=16)] = 256
     generated_share: Annotated[Number, Field(ge=0, le=1)] = 0
     attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.97
+    spread_share: Annotated[Number, Field(ge=0, le=1)] = 0.25
     batch_windows: Annotated[Count, Field(ge=1)] = 1
     micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
     optimizer: Literal["muon", "adam"] = "muon"

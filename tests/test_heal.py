@@ -18,6 +18,7 @@ import qkconvert
 from qkconvert.checkpoint.folder import open_checkpoint
 from qkconvert.healing import healer as healing
 from qkconvert.healing import student
+from qkconvert.healing.matching import AttentionMatching
 from qkconvert.healing.recipes import FOLDER, shipped_names
 
 SHORT = {"tokens": 4096, "seq_len": 64, "batch_windows": 3, "rank": 4, "save_every": 4, "attention_share": 0.6}
@@ -61,6 +62,22 @@ def test_either_loss_heals_alone(converted_of, out, recipe, attention_share):
         converted_of(init="ones"), out, recipe=recipe(attention_share=attention_share, learning_rate=0.15)
     )
     assert report.kl < 0.9 * report.healing[0].kl_before
+
+
+def test_a_quarter_of_the_steps_attend_across_gaps_that_span_the_context(converted_of, out, recipe, monkeypatch):
+    calls, match = [], AttentionMatching._match
+
+    def note(self, source, attention, args, kwargs, output):
+        if self._is_on and attention.layer_idx == 0:
+            calls.append(kwargs)
+        return match(self, source, attention, args, kwargs, output)
+
+    monkeypatch.setattr(AttentionMatching, "_match", note)
+    qkconvert.heal(converted_of(), out, recipe=recipe(batch_windows=1, attention_share=1, tokens=32 * 64))
+    lasts = [int(call["position_ids"].max()) for call in calls]
+    assert (len(lasts), sum(last > 63 for last in lasts)) == (32, 8)
+    assert 224 < max(lasts) < tiny.config().max_position_embeddings
+    assert all(call["attention_mask"] is None for call in calls)  # plainly causal, and not cut into documents
 
 
 @pytest.mark.parametrize("style", tiny.STYLES)

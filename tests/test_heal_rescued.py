@@ -63,7 +63,8 @@ def test_state_that_would_undo_the_healing_is_refused_or_left_out(tmp_path, out,
     assert ([lost.part for lost in report.resume.lost], (out / "optimizer.pt").exists()) == (["optimizer"], False)
 
 
-def test_healing_that_would_break_the_check_at_long_range_is_not_kept(converted_of, out, monkeypatch):
+@pytest.mark.parametrize("max_kl", [9, 999], ids=["and fail the check", "within the limit"])
+def test_healing_that_would_spoil_the_long_range_is_not_kept(converted_of, out, monkeypatch, max_kl):
     folder, measure = converted_of(init="rms"), healer.Healer._measure
 
     def worse_far_away(self, model, *rest):
@@ -72,6 +73,6 @@ def test_healing_that_would_break_the_check_at_long_range_is_not_kept(converted_
         return checked.model_copy(update={"fidelity": checked.fidelity.model_copy(update={"long_range": far})})
 
     monkeypatch.setattr(healer.Healer, "_measure", worse_far_away)
-    report = qkconvert.heal(folder, out, recipe=RECIPE, max_kl=9)
+    report = qkconvert.heal(folder, out, recipe=RECIPE, max_kl=max_kl)
     assert min(report.healing[0].kl_by_step.values()) < report.healing[0].kl_by_step[0]
     assert (report.passed, tiny.kl(tiny.load(folder), tiny.load(out))) == (True, 0)

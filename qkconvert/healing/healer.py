@@ -25,6 +25,8 @@ from .plan import HealingPlan
 from .student import Head, load_decoder
 from .teacher import Teacher
 
+_LONG_RANGE_NOISE = 2  # that figure rests on few tokens
+
 
 @dataclass
 class Healer:
@@ -73,7 +75,9 @@ class Healer:
         after = self._measure(self._write_model(adapter), options, device) if kept_step else before
         warnings = []
         if not _is_better(after, before):  # judged from the saved files, since rounding can undo a small gain
-            warnings.append("Healing didn't lower the held-out KL, so the weights are unchanged.")
+            warnings.append(
+                "Healing didn't lower the held-out KL, or raised it at long range, so the weights are unchanged."
+            )
             adapter, kept_step, after = self._neutral(adapter), 0, before
             self._write_model({})
         for warning in warnings:
@@ -127,6 +131,7 @@ class Healer:
 
 
 def _is_better(after: Checked, before: Checked) -> bool:
-    """Whether KL fell, with no part of the check broken for it, such as the one over the whole context."""
+    """Whether KL fell, with no part of the check broken for it, and at no great cost over the whole context."""
     newly_fails = bool(after.failures()) and not before.failures()
-    return after.fidelity.error < before.fidelity.error and not newly_fails
+    is_spoiled = after.fidelity.worst_error > _LONG_RANGE_NOISE * before.fidelity.worst_error
+    return after.fidelity.error < before.fidelity.error and not (newly_fails or is_spoiled)

@@ -19,7 +19,7 @@ from ..progress import progress, warn
 from ..text.windows import Window
 from .matching import AttentionMatching
 from .muon import optimizer_for
-from .schedule import Step, schedule
+from .schedule import Gaps, Step, schedule
 from .student import Gains, Head
 from .teacher import Teacher
 from .teacher_cache import TeacherCache
@@ -63,7 +63,7 @@ class Trainer:
     def train(self, windows: list[Window], held_out: list[Window]) -> History:
         """Train to the end of the recipe, carrying on from any saved state."""
         recipe, accelerator = self._recipe, self.accelerator
-        steps = schedule(recipe, len(windows))
+        steps = schedule(recipe, len(windows), self._teacher.longest_distance)
         kl_windows: dict[int, Window] = {}
         for step in steps:
             if not step.matches_attention:
@@ -103,7 +103,8 @@ class Trainer:
                 self._matching.on() if step.matches_attention else nullcontext(),
             ):
                 if step.matches_attention:
-                    loss = self._matching.loss(self._run(torch.stack([windows[number].ids for number in numbers])))
+                    ids = torch.stack([windows[number].ids for number in numbers])
+                    loss = self._matching.loss(self._run(ids, step.gaps))
                 else:
                     loss = self._kl("train", numbers)
                 accelerator.backward(loss * weight)
@@ -134,8 +135,12 @@ class Trainer:
         ids, teacher = self.teacher_cache.read(name, numbers)
         return self.head.kl(teacher, self._run(ids))
 
-    def _run(self, ids: Tensor) -> Tensor:
-        return self.decoder(input_ids=ids.to(self.accelerator.device), use_cache=False).last_hidden_state
+    def _run(self, ids: Tensor, gaps: Gaps | None = None) -> Tensor:
+        ids, spread = ids.to(self.accelerator.device), {}
+        if gaps:  # without a mask, transformers takes a jump in position for a new document
+            positions = ids.new_tensor(gaps.positions(ids.shape[1])).expand_as(ids)
+            spread = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
+        return self.decoder(input_ids=ids, use_cache=False, **spread).last_hidden_state
 
     @torch.no_grad()
     def held_out_kl(self, windows: int) -> float:

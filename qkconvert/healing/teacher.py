@@ -30,6 +30,7 @@ class Teacher:
         self.is_cooled = self._cooling is not None
         self.gain_offset = student.architecture.family.gain_offset
         self.head_dim = student.architecture.head_dim
+        self.longest_distance = student.architecture.longest_distance
 
     def hidden_states(self, windows: Sequence[Window], scratch: Path, visible: bool) -> Iterator[Tensor]:
         """The final hidden states of each window, as the student's head should get them: [tokens, hidden]."""
