@@ -91,7 +91,7 @@ class FitOptions(TextOptions):
 
 
 # What a run did if its recipe couldn't yet say.
-BEFORE_THEIR_KEYS = {"optimizer": "adam", "train_biases": False, "spread_share": 0}
+BEFORE_THEIR_KEYS = {"optimizer": "adam", "train_biases": False, "spread_share": 0, "hold_ceiling": False}
 
 
 class Recipe(Options):
@@ -102,13 +102,14 @@ class Recipe(Options):
     seq_len: Annotated[Count, Field(ge=16)] = 256
     generated_share: Annotated[Number, Field(ge=0, le=1)] = 0
     attention_share: Annotated[Number, Field(ge=0, le=1)] = 0.97
-    spread_share: Annotated[Number, Field(ge=0, le=1)] = 0.25
+    spread_share: Annotated[Number, Field(ge=0, le=1)] = 0.125
     batch_windows: Annotated[Count, Field(ge=1)] = 1
     micro_batch_windows: Annotated[Count, Field(ge=1)] = 1
     optimizer: Literal["muon", "adam"] = "muon"
     learning_rate: Annotated[Number, Field(gt=0, le=1)] | None = None  # by the model's width
     rank: Annotated[Count, Field(ge=1, le=1024)] = 64
     train_biases: bool = True
+    hold_ceiling: bool = True
     gradient_checkpointing: bool = False
     evaluations: Annotated[Count, Field(ge=1)] = 1
     save_every: Annotated[Count, Field(ge=1)] = 16

@@ -64,7 +64,7 @@ def test_either_loss_heals_alone(converted_of, out, recipe, attention_share):
     assert report.kl < 0.9 * report.healing[0].kl_before
 
 
-def test_a_quarter_of_the_steps_attend_across_gaps_that_span_the_context(converted_of, out, recipe, monkeypatch):
+def test_an_eighth_of_the_steps_attend_across_gaps_that_span_the_context(converted_of, out, recipe, monkeypatch):
     calls, match = [], AttentionMatching._match
 
     def note(self, source, attention, args, kwargs, output):
@@ -75,18 +75,19 @@ def test_a_quarter_of_the_steps_attend_across_gaps_that_span_the_context(convert
     monkeypatch.setattr(AttentionMatching, "_match", note)
     qkconvert.heal(converted_of(), out, recipe=recipe(batch_windows=1, attention_share=1, tokens=32 * 64))
     lasts = [int(call["position_ids"].max()) for call in calls]
-    assert (len(lasts), sum(last > 63 for last in lasts)) == (32, 8)
-    assert 224 < max(lasts) < tiny.config().max_position_embeddings
+    assert (len(lasts), sum(last > 63 for last in lasts)) == (32, 4)
+    assert 192 < max(lasts) < tiny.config().max_position_embeddings
     assert all(call["attention_mask"] is None for call in calls)  # plainly causal, and not cut into documents
 
 
 @pytest.mark.parametrize("style", tiny.STYLES)
-def test_the_ballast_stays_out_of_the_logits(converted_of, out, recipe, style):
+def test_the_ballast_stays_out_of_the_logits_and_no_gain_grows(converted_of, out, recipe, style):
     qkconvert.heal(converted_of(style=style), out, recipe=recipe(learning_rate=1e-3))
     before, after = tiny.tensors(converted_of(style=style)), tiny.tensors(out)
     for name in before:
         if "q_norm" in name or "k_norm" in name:
             assert not torch.equal(before[name], after[name])
+            assert (after[name].abs() <= before[name].abs()).all()
             assert torch.equal(before[name] == 2**-14, after[name] == 2**-14)
         elif style == "cosine":
             assert torch.equal(before[name].any(-1), after[name].any(-1))

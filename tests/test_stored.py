@@ -127,7 +127,7 @@ def test_a_run_that_0_3_0_began_ends_as_it_would_have(tmp_path, out, steps, cli,
     assert (code, len(steps), "Starting again" in stderr) == (0, 4, False)
     found, whole = json.loads(stdout), json.loads((V030 / "qkconvert.json").read_text())
     assert found["healing"][0]["kl_by_step"] == pytest.approx(whole["healing"][0]["kl_by_step"], rel=1e-3)
-    as_begun = whole["healing"][0]["recipe"] | {"train_biases": False, "spread_share": 0}
+    as_begun = whole["healing"][0]["recipe"] | {"train_biases": False, "spread_share": 0, "hold_ceiling": False}
     assert (found["healing"][0]["recipe"], found["fit_version"]) == (as_begun, None)
 
 

@@ -58,7 +58,8 @@ class Trainer:
         self._matching = AttentionMatching(decoder, teacher)
         optimizer = optimizer_for(decoder.named_parameters(), recipe, teacher.head_dim)
         self.decoder, self._optimizer = accelerator.prepare(decoder.eval(), optimizer)
-        self._gains = Gains(self.decoder, teacher.gain_offset, may_grow=not teacher.is_cooled)
+        is_held = teacher.is_cooled or (recipe.hold_ceiling and teacher.has_ballast)  # fresh norms need room to grow
+        self._gains = Gains(self.decoder, teacher.gain_offset, may_grow=not is_held)
 
     def train(self, windows: list[Window], held_out: list[Window]) -> History:
         """Train to the end of the recipe, carrying on from any saved state."""

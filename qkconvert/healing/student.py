@@ -87,7 +87,7 @@ class Gains:
 
     @torch.no_grad()
     def hold_ceiling(self) -> None:
-        """Keep a cooled model under its cap, by letting no gain grow. Call this after each step."""
+        """Keep the ceiling on logits from rising, by letting no gain grow. Call this after each step."""
         for name, bound in self._bounds.items():
             gain = self._gains[name]
             gain.copy_(gain.minimum(bound - self._offset).maximum(-bound - self._offset))

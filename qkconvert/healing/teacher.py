@@ -13,7 +13,7 @@ from ..engine.comparison import recorded_cooling
 from ..engine.model import Layer, Model
 from ..engine.walk import Walk
 from ..families.names import is_query_projection
-from ..results.record import LayerCooling
+from ..results.record import Ballast, LayerCooling
 from ..text.windows import Window
 from .student import training_dtype
 
@@ -28,6 +28,7 @@ class Teacher:
         self._translated = Translated(source.tensors, source.architecture, student.architecture)
         self._cooling = recorded_cooling(student)
         self.is_cooled = self._cooling is not None
+        self.has_ballast = bool(Ballast.recorded(student.config, 0).q_channels)
         self.gain_offset = student.architecture.family.gain_offset
         self.head_dim = student.architecture.head_dim
         self.longest_distance = student.architecture.longest_distance
