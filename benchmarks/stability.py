@@ -42,6 +42,7 @@ VARIANTS = {
     "default": Variant("converted", {}),
     "no-bias": Variant("--no-bias", NO_BIAS),
     "bias": Variant("--bias", {"bias": True}),
+    "tight": Variant("--bias --headroom 1.25", {"bias": True, "headroom": 1.25, "max_kl": 100}),
     "rms": Variant("--init rms", NO_BIAS | {"init": "rms"}),
     "ones": Variant("--init ones", NO_BIAS | {"init": "ones"}),
     "frozen-rows": Variant("converted, ballast rows frozen", {}, ablations.freeze_ballast_rows),
