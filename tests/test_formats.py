@@ -25,7 +25,9 @@ def load(content, folder):
 
 
 def recipe_as_run(release):
-    return json.loads((STORED / release / "qkconvert.json").read_text())["healing"][0]["recipe"]
+    """With the keys that have been added since."""
+    added = {"spread_share": 0.125, "train_biases": True, "hold_ceiling": True}
+    return added | json.loads((STORED / release / "qkconvert.json").read_text())["healing"][0]["recipe"]
 
 
 def test_a_stored_recipe_opens_whole():

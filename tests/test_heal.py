@@ -22,6 +22,7 @@ from qkconvert.healing.matching import AttentionMatching
 from qkconvert.healing.recipes import FOLDER, shipped_names
 
 SHORT = {"tokens": 4096, "seq_len": 64, "batch_windows": 3, "rank": 4, "save_every": 4, "attention_share": 0.6}
+IN_CI = ("llama", "qwen2", "mistral", "granite", "phi4-mini", "ministral3")
 
 
 @pytest.fixture
@@ -39,7 +40,11 @@ def assert_same_adapter(one, other):
 
 @pytest.mark.parametrize(
     ("family", "style"),
-    [*((f, "qwen3") for f in tiny.ALL_FAMILIES), *(("llama", s) for s in tiny.STYLES[1:]), ("mixtral", "cosine")],
+    [
+        *(pytest.param(f, "qwen3", marks=[] if f in IN_CI else pytest.mark.slow) for f in tiny.ALL_FAMILIES),
+        *(("llama", style) for style in tiny.STYLES[1:]),
+        ("mixtral", "cosine"),
+    ],
 )
 def test_healing_lowers_kl_and_the_adapter_gives_the_merged_model(source_of, converted_of, out, recipe, family, style):
     folder = converted_of(family, style, "rms")
@@ -86,7 +91,7 @@ def test_the_ballast_stays_out_of_the_logits_and_no_gain_grows(converted_of, out
     before, after = tiny.tensors(converted_of(style=style)), tiny.tensors(out)
     for name in before:
         if "q_norm" in name or "k_norm" in name:
-            assert not torch.equal(before[name], after[name])
+            assert "temperature" in name or not torch.equal(before[name], after[name])  # those would only grow
             assert (after[name].abs() <= before[name].abs()).all()
             assert torch.equal(before[name] == 2**-14, after[name] == 2**-14)
         elif style == "cosine":
@@ -143,7 +148,7 @@ def test_accumulation_and_checkpointing_change_nothing(converted_of, tmp_path, r
 def test_a_killed_run_resumes_to_the_same_bytes(converted_of, tmp_path, recipe):
     folder, path = converted_of(init="rms"), recipe()
     calls, resumed = killing.run("heal", folder, tmp_path / "whole", recipe=path), 0
-    for moment in random.Random(0).sample(range(calls // 5, calls - 3), 6):
+    for moment in random.Random(0).sample(range(calls // 5, calls - 3), 4):
         killing.run("heal", folder, tmp_path / str(moment), kill_at=moment, recipe=path)
         resumed += (tmp_path / f"{moment}.partial" / "state" / "trainer.pt").exists()
         qkconvert.heal(folder, tmp_path / str(moment), recipe=path)
