@@ -148,7 +148,7 @@ def test_accumulation_and_checkpointing_change_nothing(converted_of, tmp_path, r
 def test_a_killed_run_resumes_to_the_same_bytes(converted_of, tmp_path, recipe):
     folder, path = converted_of(init="rms"), recipe()
     calls, resumed = killing.run("heal", folder, tmp_path / "whole", recipe=path), 0
-    for moment in random.Random(0).sample(range(calls // 5, calls - 3), 4):
+    for moment in random.Random(0).sample(range(calls // 5, calls - 3), 6):
         killing.run("heal", folder, tmp_path / str(moment), kill_at=moment, recipe=path)
         resumed += (tmp_path / f"{moment}.partial" / "state" / "trainer.pt").exists()
         qkconvert.heal(folder, tmp_path / str(moment), recipe=path)
