@@ -15,7 +15,7 @@ from .heads import project
 
 Inputs = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # yields every batch again: [B, T, D], and its weights
 
-# Long rows overfit, and hurt quantizing and fast training, so the strongest ridge that costs little is taken.
+# Long rows overfit and hurt quantizing, so the strongest ridge that costs little is taken.
 _RIDGES = (0.1, 0.03, 0.003)
 _ERROR_ALLOWED = 0.01  # on top of the weakest ridge's, as a share of the target's square
 _GRAM_BLOCK = 512
