@@ -2,8 +2,8 @@
 
     python benchmarks/gpu.py [--work DIR] [--small] [--device cuda]
 
-It needs no network and no data, and prints a table for docs/benchmarks.md. The full size needs 50 GB of disk in DIR and
-40 GB on the GPU. --small runs anywhere. It exits 1 if a check fails.
+It needs the product's requirements, and no network or data. It prints a table for docs/benchmarks.md. The full size
+needs 50 GB of disk in DIR and 40 GB on the GPU. --small runs anywhere. It exits 1 if a check fails.
 """
 
 import argparse
@@ -18,14 +18,17 @@ from pathlib import Path
 
 import torch
 import transformers
-from phases import timed_phases
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
-import qkconvert
-from qkconvert.devices import choose_device
-
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))  # so that a clone runs with nothing installed but the requirements
+
+from phases import timed_phases  # noqa: E402
+
+import qkconvert  # noqa: E402
+from qkconvert.devices import choose_device  # noqa: E402
+
 LLAMA_3_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 SMALL = {"vocab_size": 264, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}

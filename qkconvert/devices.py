@@ -4,11 +4,11 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import psutil
 import torch
 
+from .compat import full_precision_matmuls
 from .errors import InputError, first_line
 
 
@@ -46,32 +46,13 @@ def plain_torch(device: torch.device) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         if torch.get_default_device().type != "cpu":  # only then, since a default device slows every call
             stack.enter_context(torch.device("cpu"))
-        stack.enter_context(_full_precision_matmuls())
+        stack.enter_context(full_precision_matmuls())
         # torch drops its cached casts of weights only when the outermost autocast ends, so they would go stale in
         # this one. Any autocast inside inherits the setting. The caller's casts may be of weights that we change.
         stack.callback(torch.clear_autocast_cache)
         for kind in {"cpu", device.type}:
             stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
         yield
-
-
-@contextmanager
-def _full_precision_matmuls() -> Iterator[None]:
-    """Turn TF32 off. torch has an older setting and a newer one for each backend, and raises where they disagree."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    precisions = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"  # now the older one can be read
-    older = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(older)
-        for backend, precision in zip(backends, precisions, strict=True):
-            backend.fp32_precision = "none"  # which follows torch.backends.fp32_precision
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision
 
 
 def free_memory(device: torch.device) -> int:

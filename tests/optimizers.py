@@ -9,18 +9,24 @@ import resuming
 import tiny
 import torch
 import transformers
-from torch.optim import AdamW, Muon
+from torch.optim import AdamW
 
 SAVED, STEPS = 60, 80
 TEXT = "\n".join(topics[topic] for topic in sorted(topics))[:50_000]
 ROWS = torch.tensor(tiny.tokenizer()(TEXT).input_ids)[: 32 * 16 * STEPS].view(-1, 32)
 
 
+def Muon(*arguments, **options):
+    if not hasattr(torch.optim, "Muon"):
+        pytest.skip("torch has Muon from 2.9")
+    return torch.optim.Muon(*arguments, **options)
+
+
 def model(family="llama", dtype=torch.float32, seed=0, **overrides):
     """Untrained. Its q is large enough to be quantized, and its k is not."""
     torch.manual_seed(seed)
     config = tiny.config(family, **{"hidden_size": 64, "initializer_range": 0.02} | overrides)
-    return transformers.AutoModelForCausalLM.from_config(config).to(dtype)
+    return transformers.AutoModelForCausalLM.from_config(config, **tiny.KERNELS).to(dtype)
 
 
 def matrices(model):

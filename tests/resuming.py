@@ -3,6 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import tiny
 import torch
 import transformers
@@ -12,6 +13,12 @@ import qkconvert
 
 SAVED, STEPS = 3, 5
 IDS = torch.randint(2, 258, (40, 24), generator=torch.Generator().manual_seed(0))
+
+# The Trainer can't load a random state of its own that was saved under another major version of numpy.
+_REBUILD_ARRAY = np.zeros(0).__reduce__()[0]
+torch.serialization.add_safe_globals(
+    [(_REBUILD_ARRAY, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
+)
 
 
 def trainer(model, folder, cls=Trainer, **arguments):

@@ -27,7 +27,7 @@ ENDS = ["embed_tokens", "lm_head"]
 def train(folder, base, auto=AutoModelForCausalLM, rows=None, loading=None, saving=None, **settings):
     """Move all that peft would train, and save it."""
     torch.manual_seed(1)
-    model = auto.from_pretrained(base, dtype=torch.float32, **loading or {})
+    model = auto.from_pretrained(base, dtype=torch.float32, **tiny.KERNELS, **loading or {})
     if rows:
         model.resize_token_embeddings(rows, mean_resizing=False)
     settings = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | settings
@@ -87,6 +87,8 @@ KINDS = {
 def test_the_merge_is_the_model_that_was_trained(tmp_path, adapter, out, kind):
     config, settings, stays_tied = KINDS[kind]
     assert_converts_to(train(adapter, tiny.save(tmp_path / "base", **config), **settings), adapter, out)
+    if settings.get("ensure_weight_tying"):
+        tiny.needs("peft", "0.19", "ensure_weight_tying leaves the two apart")
     assert ("lm_head.weight" not in tiny.tensors(out)) == stays_tied
 
 

@@ -422,7 +422,7 @@ def test_a_mistyped_alias(out, refused):
 JUNK = st.sampled_from([None, True, -1, 0, 1, 3, 2**70, 0.5, float("nan"), "", "x", [], [1], ["x", "y"], {}, {"a": {}}])
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(st.sampled_from(list(tiny.FAMILIES)), st.data())
 def test_a_mutated_config_or_index_converts_or_is_refused(source_of, family, data):
     with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,7 @@ HEADROOM = "--headroom (was left out, now 3.0)"
 def test_a_killed_conversion_resumes_to_the_same_bytes(tmp_path):
     source = tiny.save(tmp_path / "source", num_hidden_layers=4)
     calls = killing.run("convert", source, tmp_path / "whole", tokens=tiny.TOKENS)
-    for moment in random.Random(0).sample(range(calls // 5, calls - 3), 10):
+    for moment in random.Random(0).sample(range(calls // 5, calls - 3), 20):
         out = tmp_path / str(moment)
         killing.run("convert", source, out, kill_at=moment, tokens=tiny.TOKENS)
         assert not out.exists()

@@ -22,7 +22,6 @@ from qkconvert.healing.matching import AttentionMatching
 from qkconvert.healing.recipes import FOLDER, shipped_names
 
 SHORT = {"tokens": 4096, "seq_len": 64, "batch_windows": 3, "rank": 4, "save_every": 4, "attention_share": 0.6}
-IN_CI = ("llama", "qwen2", "mistral", "granite", "phi4-mini", "ministral3")
 
 
 @pytest.fixture
@@ -41,7 +40,7 @@ def assert_same_adapter(one, other):
 @pytest.mark.parametrize(
     ("family", "style"),
     [
-        *(pytest.param(f, "qwen3", marks=[] if f in IN_CI else pytest.mark.slow) for f in tiny.ALL_FAMILIES),
+        *((family, "qwen3") for family in tiny.ALL_FAMILIES),
         *(("llama", style) for style in tiny.STYLES[1:]),
         ("mixtral", "cosine"),
     ],

@@ -35,6 +35,8 @@ def test_experts_implementation_internal():
 def test_class_tables(path, table):
     module = tiny.model("mixtral").get_submodule(path)
     twin = tiny.model("qwen3_moe", **tiny.EXPERTS).get_submodule(path)
+    if table == "_kernel_funcs":
+        tiny.needs("transformers", "5.27", "attention may have no such table")
     internals.copy_class_tables(module, twin)
     assert vars(module)[table] is vars(twin)[table]
 

@@ -43,6 +43,7 @@ def test_patch_gives_what_convert_does(source_of, converted_of, tmp_path, family
 
 @pytest.mark.parametrize("style", ["qwen3", "per-head"])
 def test_a_patched_model_compiles(style):
+    tiny.needs("torch", "2.9", "no stock Qwen3 compiles as one graph")
     model = tiny.model("llama")
     patch(model, style=style)
     torch.compiler.reset()

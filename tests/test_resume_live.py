@@ -8,7 +8,8 @@ import pytest
 import resuming
 import tiny
 import torch
-from torch.optim import AdamW, Muon
+from optimizers import Muon
+from torch.optim import AdamW
 
 import qkconvert
 from qkconvert.verbs import live

@@ -8,7 +8,8 @@ import resuming
 import tiny
 import torch
 import transformers
-from torch.optim import AdamW, Muon
+from optimizers import Muon
+from torch.optim import AdamW
 
 import qkconvert
 from qkconvert.checkpoint.lazy import Lazy, map_leaves

@@ -144,6 +144,8 @@ def test_a_rescued_checkpoint_resumes_as_it_did_under_0_3_0(tmp_path):
     trainer = resuming.trainer(tiny.load(V030 / "rescued"), tmp_path)
     trainer.add_callback(qkconvert.LogitWatch())
     trainer.train(resume_from_checkpoint=str(V030 / "rescued"))
+    assert trainer.state.global_step == resuming.STEPS
+    tiny.needs("accelerate", "1.16", "the rows may come in another order than they did for the stored losses")
     for key, values in json.loads((V030 / "resumed.json").read_text()).items():
         assert resuming.logged(trainer, key) == pytest.approx(values, rel=1e-3)
 

@@ -23,7 +23,6 @@ import qkconvert
 from qkconvert.modeling.modeling_qknorm import FullWidthNorm, PerHeadNorm
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
-IN_CI = ("qwen2", "ministral", "mixtral")  # with biases, sliding windows and experts
 
 
 def close(a, b):
@@ -98,7 +97,7 @@ def test_values_are_never_normalized(converted_of, style):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[] if f in IN_CI else pytest.mark.slow) for f in FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 class TestEveryStyleAndFamily:
     @pytest.fixture(params=["converted", "patched"])
     def model(self, request, source_of, converted_of, family, style):

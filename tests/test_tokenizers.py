@@ -25,6 +25,8 @@ def test_the_tokenizer_behaves_as_the_sources(source_of, tmp_path, out, family, 
     tiny.convert(source, out, init="ones")
     before, after = (AutoTokenizer.from_pretrained(folder) for folder in (source, out))
     text, chat = " a</s>b  12345 漢字", [{"role": "user", "content": "hi"}]
+    if family == "llama" and declared in ("LlamaTokenizer", None):
+        tiny.needs("transformers", "5.27", "Llama's class may misread the source")
     assert (before(text), before.padding_side) == (after(text), after.padding_side)
     assert before.apply_chat_template(chat) == after.apply_chat_template(chat)
     for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
@@ -104,6 +106,8 @@ def carry(folder, out, source_type, target_type="qwen3"):
 )
 def test_the_ids_are_those_of_tokenizer_json(tmp_path, out, source_type, backend, declared, target):
     folder = save(tmp_path / "source", backend(), declared)
+    if source_type == "granite":
+        tiny.needs("transformers", "5.27", "Granite may take the class that its files name, which then stays")
     fitted, loaded, _ = carry(folder, out, source_type, target)
     assert fitted(TEXTS).input_ids == loaded(TEXTS).input_ids == ids_of_file(folder) == ids_of_file(out)
     assert len(loaded) == Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
@@ -111,6 +115,7 @@ def test_the_ids_are_those_of_tokenizer_json(tmp_path, out, source_type, backend
 
 @pytest.mark.parametrize("source_type", ["llama", "qwen2"])
 def test_a_named_class_that_only_cuts_elsewhere_stays(tmp_path, out, capsys, source_type):
+    tiny.needs("transformers", "5.27", "Qwen3 may ignore that class, and the output then follows tokenizer.json")
     folder = save(tmp_path / "source", lone_digits(), "GPT2Tokenizer", pad_token="</s>")
     before = AutoTokenizer.from_pretrained(folder, config=AutoConfig.for_model(source_type))
     fitted, loaded, _ = carry(folder, out, source_type)
@@ -196,6 +201,7 @@ def test_the_config_has_the_version_that_keeps_transformers_4_from_suspecting_mi
 
 
 def test_a_request_to_fix_mistrals_regex_outlives_the_model_type(tmp_path, out):
+    tiny.needs("transformers", "5.6", "the request crashes the source's own tokenizer")
     tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "lC", *(f"zq{i}" for i in range(100_000))]
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("l", "C")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -69,7 +69,7 @@ def configs(draw):
     return fields | {"sliding_window": draw(st.sampled_from([5, 40] if family == "ministral" else [None, 5, 40]))}
 
 
-@settings(max_examples=15)
+@settings(max_examples=30)
 @given(configs())
 def test_generated_configs(fields):
     with tempfile.TemporaryDirectory() as folder:

@@ -80,7 +80,9 @@ def packed(**options):
 
 def plain(family, **overrides):
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(tiny.config(family, pad_token_id=None, **overrides)).eval()
+    return transformers.AutoModelForCausalLM.from_config(
+        tiny.config(family, pad_token_id=None, **overrides), **tiny.KERNELS
+    ).eval()
 
 
 def flash_stand_in(module, q, k, v, mask, scaling, sliding_window=None, position_ids=None, **options):
@@ -188,7 +190,7 @@ def test_packed_documents_see_each_other_only_if_they_do_in_training(checkpointi
     del batch["use_cache"]  # with a cache, transformers ignores the packing
     reference = copy.deepcopy(model)
     if checkpointing:
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
         assert_true(model, batch, DOCUMENTS, reference)
     else:
         peaks = true_peaks(reference, batch["input_ids"], position_ids=batch["position_ids"])
@@ -236,6 +238,7 @@ def test_long_sequences_are_taken_in_chunks():
             self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
+    tiny.needs("torch", "2.9", "the run's own attention holds the whole matrix on a CPU")
     watch, ids = watching(tiny.model()), LONG.repeat(1, 10)
     with Largest() as largest:
         assert watch.step(1, ids)

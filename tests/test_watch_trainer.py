@@ -71,8 +71,8 @@ def test_figures_reach_tensorboard_and_only_one_is_printed(tmp_path, capsys):
     "arguments",
     [
         {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4, "neftune_noise_alpha": 5},
-        {"activation_checkpointing": True, "bf16": True},
-        {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
+        {"gradient_checkpointing": True, "bf16": True},
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
     ],
     ids=["accumulation", "checkpointing", "reentrant"],
 )
@@ -124,6 +124,8 @@ def test_trl_with_lora_keeps_its_own_metrics(converted_of, tmp_path):
 def test_trls_distillation_which_passes_its_loss_through_the_models_forward(source_of, tmp_path, capsys):
     rows = datasets.Dataset.from_dict({"prompt": ["The ferry", "def total"] * 2})
     changes = {"max_steps": 2, "per_device_train_batch_size": 2, "max_completion_length": 4}
+    if not hasattr(trl, "DistillationTrainer"):
+        pytest.skip("this TRL has no DistillationTrainer")
     trainer = trl.DistillationTrainer(
         tiny.load(source_of()),
         teacher_model=tiny.load(source_of()),

@@ -2,14 +2,18 @@
 
 import copy
 import json
+from importlib import metadata
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import qkconvert
+from qkconvert import compat
 from qkconvert.families.architecture import Architecture
 
 FAMILIES = {
@@ -44,6 +48,13 @@ ALL_FAMILIES = FAMILIES | RELATIVES | MINISTRAL3
 STYLES = ("qwen3", "per-head", "cosine", "full-width")
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
 TOKENS = 1024
+KERNELS = {"experts_implementation": compat.experts_kernel_on(torch.device("cpu"))}
+
+
+def needs(package, version, reason):
+    """Skip a test whose premise an older library lacks."""
+    if Version(metadata.version(package)) < Version(version):
+        pytest.skip(f"before {package} {version}, {reason}")
 
 
 def tokenizer(adds_bos=True, template=TEMPLATE):
@@ -63,6 +74,8 @@ IDS = torch.tensor([ids[:96] for ids in tokenizer()(list(TEXTS)).input_ids])
 
 
 def config(family="llama", **overrides):
+    if family == "llama-mlp-bias" and "hy_v3" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks HYV3")
     sizes = {"vocab_size": 264, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
     sizes |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None, "initializer_range": 0.15}
@@ -77,7 +90,7 @@ def architecture(family="llama", **overrides):
 
 def model(family="llama", dtype=torch.float32, auto=AutoModelForCausalLM, **overrides):
     torch.manual_seed(0)
-    return as_if_trained(auto.from_config(config(family, **overrides)).eval()).to(dtype)
+    return as_if_trained(auto.from_config(config(family, **overrides), **KERNELS).eval()).to(dtype)
 
 
 @torch.no_grad()
@@ -112,7 +125,7 @@ def convert(source, out, **options):
 
 
 def load(folder, auto=AutoModelForCausalLM, **options):
-    options = {"dtype": torch.float32, "trust_remote_code": False} | options
+    options = {"dtype": torch.float32, "trust_remote_code": False} | KERNELS | options
     loaded, info = auto.from_pretrained(folder, output_loading_info=True, **options)
     assert not info["unexpected_keys"]
     assert not [key for key in info["missing_keys"] if not key.endswith("o_proj.bias")]

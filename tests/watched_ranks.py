@@ -73,11 +73,11 @@ def check_flat_parameters(folder):
 
 def main(folder, out):
     for kind in ("ddp", "fsdp"):
-        trainer = trainer_for(kind, folder, out, every=2, activation_checkpointing=True)
+        trainer = trainer_for(kind, folder, out, every=2, gradient_checkpointing=True)
         weights = weights_after(trainer)
         assert kind == "fsdp" or isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         assert not unwrapped_layers_warning(trainer.model)
-        idle = trainer_for(kind, folder, out, every=99, activation_checkpointing=True)
+        idle = trainer_for(kind, folder, out, every=99, gradient_checkpointing=True)
         torch.testing.assert_close(weights, weights_after(idle), rtol=0, atol=0)
         histories = [None, None]
         torch.distributed.all_gather_object(histories, watched(trainer.state.log_history))

@@ -10,7 +10,7 @@ from ..families.architecture import Architecture
 from ..families.family import NoTargetError, RawConfig
 from ..families.loading import load_config
 from ..families.own_code import is_makers_repository, is_rewritten, named_code
-from ..families.refusals import SUPPORTED
+from ..families.refusals import SUPPORTED, refuse_absent
 from ..families.translation import allows_partial_rope, translate
 from ..files import read_json
 from .layouts import refuse_other_layouts
@@ -70,7 +70,9 @@ def _own_code(location: Location, reference: str) -> InputError:
 def resolve(raw: RawConfig, name: str = "the model") -> Architecture:
     """What transformers makes of these keys, without running any code that they name."""
     for part in (raw, raw.get("text_config")):
-        _check_sizes(part if isinstance(part, dict) else {}, name)
+        if isinstance(part, dict):
+            _check_sizes(part, name)
+            refuse_absent(str(part.get("model_type")))
     with without_target(name):
         try:
             architecture = Architecture(load_config(raw))
@@ -115,7 +117,8 @@ def _check_geometry(architecture: Architecture) -> None:
     fields = translate(architecture)
     if "num_experts" in fields and not 1 <= config.num_experts_per_tok <= fields["num_experts"]:
         raise ValueError("num_experts_per_tok must be between 1 and the number of experts")
-    cos, _ = type(decoder.rotary_emb)(config)(torch.zeros(1), torch.arange(2)[None])
+    axes = (3,) if "mrope_section" in config.rope_parameters else ()  # time, height and width
+    cos, _ = type(decoder.rotary_emb)(config)(torch.zeros(1), torch.arange(2).expand(*axes, 1, 2))
     rotates_whole_head = cos.shape[-1] == architecture.head_dim
     if not cos.isfinite().all() or not (rotates_whole_head or allows_partial_rope(fields)):
         raise ValueError("its RoPE settings don't rotate every channel of a head by a finite angle")

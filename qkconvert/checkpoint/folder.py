@@ -18,7 +18,7 @@ from ..families.architecture import Architecture
 from ..families.family import RawConfig
 from ..families.loading import has_stock_config
 from ..families.names import is_output_bias
-from ..families.refusals import refuse_unconvertible, text_type, without_quantization
+from ..families.refusals import refuse_absent, refuse_unconvertible, text_type, without_quantization
 from ..families.table import TARGETS
 from ..files import read_json
 from ..results.record import RECORD_FILE, Report, Source, read_record
@@ -122,6 +122,12 @@ class Checkpoint:
     def default_dtype_name(self) -> str:
         """The dtype that its output should load in: the stored one, unless this loads in a wider one."""
         return "float32" if self.stated_dtype == "float32" and self.dtype.itemsize < 4 else self.dtype_name
+
+    @property
+    def saved_with(self) -> str | None:
+        """The version of transformers that saved it. A config that was borrowed from outside its run doesn't tell."""
+        is_own = self.config_location.folder.is_relative_to(self.location.folder.parent)
+        return self.raw_config.get("transformers_version") if is_own else None
 
     @property
     def stores_output_bias(self) -> bool:
@@ -352,6 +358,7 @@ def _fallback(model: Name) -> Location:
 
 def _check_role(raw: RawConfig, name: str, role: Role) -> None:
     is_target = text_type(raw, name) in TARGETS
+    refuse_absent(raw["model_type"])
     if role == "converted" and not is_target:
         raise InputError(f"{name} is not a converted model.", "Pass a folder that qkconvert wrote.")
     if role == "source" or (not is_target and (role == "either" or not has_stock_config(raw))):

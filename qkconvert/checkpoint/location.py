@@ -13,16 +13,19 @@ from typing import NamedTuple, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import SafetensorsFileMetadata, disable_progress_bars, validate_repo_id
+from huggingface_hub.utils import SafetensorsFileMetadata, validate_repo_id
 
+from ..compat import listing_kept_by_hub_client
 from ..errors import InputError, MachineError, did_you_mean, first_line
 from ..families.aliases import ALIASES
+from ..files import read_json, replacing, write_json
 from ..progress import warn
 
 _DEPTH = 2  # levels of subfolders that are listed
 _MAX_ENTRIES = 20_000  # a subfolder with more holds data or logs, not a part of the model
-_PASSING_FAULTS = (500, 502, 503, 504)
+_PASSING_FAULTS = (429, 500, 502, 503, 504)
 _RETRY_PAUSES_S = (1, 4)
+_SMALL_FILES = ["adapter_config.json", "tokenizer*.json"]
 _Answer = TypeVar("_Answer")
 
 
@@ -153,31 +156,30 @@ def _is_searched(path: Path) -> bool:
 
 
 def _locate_on_hub(repo: str, revision: str | None) -> Location:
-    commit = ask_hub(repo, partial(_commit, repo, revision))
-    sizes = ask_hub(repo, partial(_list_repository, repo, commit))
-    cache = Path(hub.constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
-    snapshot = cache / "snapshots" / commit
-    return Location(snapshot, _list_unvouched(repo, snapshot) if sizes is None else sizes, repo, commit)
+    snapshot = ask_hub(repo, partial(_snapshot, repo, revision))
+    sizes = ask_hub(repo, partial(_list_repository, repo, snapshot))
+    return Location(snapshot, _list_unvouched(repo, snapshot) if sizes is None else sizes, repo, snapshot.name)
 
 
-def _commit(repo: str, revision: str | None) -> str:
+def _snapshot(repo: str, revision: str | None) -> Path:
+    """The revision's folder in the cache, which is named after its commit."""
     try:
-        return Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent.name
-    except hub_errors.EntryNotFoundError:
-        return hub.resolve_revision(repo, revision=revision).resolved
+        return Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent
+    except hub_errors.EntryNotFoundError:  # it may hold only an adapter or a tokenizer
+        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
 
 
-def _list_repository(repo: str, commit: str) -> dict[str, int] | None:
+def _list_repository(repo: str, snapshot: Path) -> dict[str, int] | None:
     """The hub's own list of files, never the cache's contents. None if we are offline and no list was kept."""
-    try:
-        return {file.path: file.size for file in hub.get_cached_repo_tree(repo, revision=commit)}
-    except hub_errors.CachedRepoTreeNotFoundError:
-        if hub.is_offline_mode():
-            return None
-    entries = list(hub.list_repo_tree(repo, revision=commit, recursive=True))
-    with disable_progress_bars():  # only a snapshot makes the client keep the list, for runs offline
-        hub.snapshot_download(repo, revision=commit, allow_patterns=["config.json", "tokenizer_config.json"])
-    return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+    kept = snapshot.parents[1] / f"qkconvert-{snapshot.name}.json"
+    sizes = read_json(kept) if kept.exists() else listing_kept_by_hub_client(repo, snapshot.name)
+    if sizes is not None or hub.is_offline_mode():
+        return sizes
+    entries = hub.list_repo_tree(repo, revision=snapshot.name, recursive=True)
+    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+    with suppress(OSError), replacing(kept) as scratch:  # for runs offline; a shared cache may be read-only
+        write_json(scratch, sizes)
+    return sizes
 
 
 def _list_unvouched(repo: str, snapshot: Path) -> dict[str, int]:
@@ -206,8 +208,8 @@ def ask_hub(repo: str, request: Callable[[], _Answer]) -> _Answer:
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """The cause of a failure. Offline, unreachable and forbidden all arrive inside the same two types."""
-    is_wrapper = isinstance(error, hub_errors.LocalEntryNotFoundError | hub_errors.RevisionResolutionError)
+    """The cause of a failure. Offline, unreachable and forbidden all arrive inside the same type."""
+    is_wrapper = isinstance(error, hub_errors.LocalEntryNotFoundError)
     return error.__cause__ if is_wrapper and error.__cause__ else error
 
 

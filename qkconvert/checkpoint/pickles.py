@@ -79,13 +79,13 @@ class _Reader:
             return self._read_zip(file) if file.read(4) == b"PK\x03\x04" else self._read_old_format(file)
 
     def _read_zip(self, file: IO[bytes]) -> Any:
-        with zipfile.ZipFile(_Head(file, self._end)) as archive:
+        with zipfile.ZipFile(_Window(file, self._start, self._end)) as archive:
             members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
 
         def seek(name: str) -> int:
             if name not in members or members[name].compress_type != zipfile.ZIP_STORED:
                 raise ValueError(f"its {name} is missing or compressed")
-            file.seek(members[name].header_offset)
+            file.seek(self._start + members[name].header_offset)
             return file.seek(sum(ZIP_HEADER.unpack(file.read(ZIP_HEADER.size))), os.SEEK_CUR)
 
         if "byteorder" in members and seek("byteorder") and file.read(3) == b"big":
@@ -173,17 +173,19 @@ class _Reader:
         return tensor
 
 
-class _Head(io.RawIOBase):
-    """A file up to `end`. zipfile copes with what comes before an archive, but looks for it at the file's end."""
+class _Window(io.RawIOBase):
+    """The bytes of a file from `start` to `end`, as a file of their own."""
 
-    def __init__(self, file: IO[bytes], end: int) -> None:
-        self._file, self._end = file, end
+    def __init__(self, file: IO[bytes], start: int, end: int) -> None:
+        self._file, self._start, self._end = file, start, end
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(self._end + offset) if whence == os.SEEK_END else self._file.seek(offset, whence)
+        origin = {os.SEEK_SET: self._start, os.SEEK_CUR: self._file.tell(), os.SEEK_END: self._end}[whence]
+        return self._file.seek(max(origin + offset, self._start)) - self._start
 
     def read(self, size: int = -1) -> bytes:
-        return self._file.read(max(self._end - self._file.tell(), 0) if size < 0 else size)
+        left = max(self._end - self._file.tell(), 0)
+        return self._file.read(left if size < 0 else min(size, left))
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -76,7 +76,7 @@ class TokenizerVariants:
             tokens = self._named_tokens(Tokenizer.from_file(str(folder / "tokenizer.json")))
             fix_regex = bool(read_settings(folder).get("fix_mistral_regex"))
             return TokenizersBackend.from_pretrained(folder, fix_mistral_regex=fix_regex, **tokens)
-        if type(self.in_5) is TokenizersBackend or self.named_class in (type(self.in_5), TokenizersBackend):
+        if self.named_class in (type(self.in_5), TokenizersBackend):
             return self.in_5
         named: PreTrainedTokenizerBase = self.named_class.from_pretrained(folder)  # the model's type overruled it
         return named

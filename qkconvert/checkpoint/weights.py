@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..compat import open_safetensors, read_tensor
 from ..errors import InputError, first_line
 from ..families.refusals import UNQUANTIZED
 from ..files import RESTORE, read_json
@@ -65,7 +66,7 @@ class Weights(Tensors):
         if entry.file in self._lazy:
             return self._lazy[entry.file][entry.key].load()
         with self._open(entry.file) as file:
-            return file.get_tensor(entry.key)
+            return read_tensor(file, entry.key)
 
     def row_blocks(self, name: str) -> Iterator[Tensor]:
         entry = self.entries[name]
@@ -110,7 +111,7 @@ class Weights(Tensors):
     def _open(self, file: str) -> safe_open:
         path = self.location.fetch(file)
         try:
-            return safe_open(path, "pt", backend="pread")
+            return open_safetensors(path)
         except (SafetensorError, OSError) as error:
             raise _damaged(path, error) from error
 

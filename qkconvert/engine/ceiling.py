@@ -17,7 +17,7 @@ def logit_ceiling(layer: Layer, call: Call) -> float:
 def channel_ceilings(layer: Layer, call: Call) -> Tensor:
     """The logit of a query and a key that lie wholly in one channel and its partner under RoPE: [heads, head size]."""
     architecture, attention = layer.model.architecture, layer.attention
-    cos_d = call.kwargs["position_embeddings"][0][0, 0]  # at the first position, only what YaRN lengthens by
+    cos_d = layer.rotation(call)[0][0, 0]  # at the first position, only what YaRN lengthens by
     rotary_dim = len(cos_d) if architecture.family.has_rope(architecture.text, layer.index) else 0
     q, k = (
         _greatest_lengths(norm, heads, attention.head_dim, layer.model.device)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.tensors import Edited, Tensors
 from ..checkpoint.weights import DTYPES
+from ..compat import open_safetensors, read_tensor
 from ..families.architecture import Architecture
 from ..fit.maps import RowMap
 
@@ -33,8 +33,9 @@ class ConvertedLayers:
         """`base` with the new tensors of every layer, or of `only` one."""
         made, layers = {}, range(self._architecture.depth) if only is None else [only]
         for path in (self._path(kind, layer) for layer in layers):
-            with safe_open(path, "pt", backend="pread") as file:
-                for name, stored in ((name, file.get_slice(name)) for name in file.offset_keys()):
+            with open_safetensors(path) as file:
+                for name in file.keys():  # noqa: SIM118 - not a dict
+                    stored = file.get_slice(name)
                     made[name] = Lazy(tuple(stored.get_shape()), DTYPES[stored.get_dtype()], partial(_read, path, name))
         return Edited(base, made)
 
@@ -44,8 +45,8 @@ class ConvertedLayers:
         layer = self._layer_by_attention.get(projection.removesuffix(name))
         if layer is None:
             return None
-        with safe_open(self._path("maps", layer), "pt", backend="pread") as file:
-            if f"{name} matrix_Hdd" not in file.offset_keys():
+        with open_safetensors(self._path("maps", layer)) as file:
+            if f"{name} matrix_Hdd" not in file.keys():  # noqa: SIM118 - not a dict
                 return None
             return RowMap(file.get_tensor(f"{name} matrix_Hdd"), file.get_tensor(f"{name} fresh_Hd"))
 
@@ -57,5 +58,5 @@ class ConvertedLayers:
 
 
 def _read(path: Path, name: str) -> Tensor:
-    with safe_open(path, "pt", backend="pread") as file:
-        return file.get_tensor(name)
+    with open_safetensors(path) as file:
+        return read_tensor(file, name)

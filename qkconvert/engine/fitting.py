@@ -137,7 +137,7 @@ class LayerFit:
     @cached_property
     def _context(self) -> Context:
         dim, span = self._architecture.head_dim, slice(0, max(map(len, self.sample)))
-        cos, sin = (part[0, span, : self._rotary_dim // 2] for part in self._call.kwargs["position_embeddings"])
+        cos, sin = (part[0, span, : self._rotary_dim // 2] for part in self.layer.rotation(self._call))
         still = (0, (dim - self._rotary_dim) // 2)
         return Context(
             v_KdD=self.by_head("v_proj"),
@@ -153,7 +153,7 @@ class LayerFit:
     def _rotary_dim(self) -> int:
         """How many of a head's channels RoPE turns."""
         has_rope = self._architecture.family.has_rope(self._architecture.text, self.layer.index)
-        return self._call.kwargs["position_embeddings"][0].shape[-1] if has_rope else 0
+        return self.layer.rotation(self._call)[0].shape[-1] if has_rope else 0
 
     @cached_property
     def order(self) -> Tensor | None:

@@ -16,6 +16,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ..checkpoint.tensors import Tensors
+from ..compat import one_rotation
 from ..devices import return_freed_memory
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
@@ -176,6 +177,10 @@ class Layer:
     @property
     def attention(self) -> Any:
         return self.module.self_attn
+
+    def rotation(self, call: Call) -> list[Tensor]:
+        """The cos and sin of its RoPE, as [windows, tokens, channels]."""
+        return one_rotation(call.kwargs["position_embeddings"], self.model.architecture.text)
 
     def cooled(self, cooling: LayerCooling) -> "Layer":
         """The same weights, with the queries scaled on their way to the logits."""

@@ -198,7 +198,7 @@ class Architecture:
     def name_of(self, key: str) -> str:
         """The name of a stored tensor."""
         name = _TRAINERS_WRAPPERS.sub("", key)
-        name = rename_source_key(name, self._renamings, [])[0]
+        name = rename_source_key(name, self._renamings, [], self.skeleton.base_model_prefix, self._state_dict)[0]
         name = _MIXTRAL_EXPERT.sub(lambda found: f"{found['expert']}.{_MIXTRAL_EXPERTS[found['matrix']]}.", name)
         if self.is_vision_language:
             return name
@@ -206,6 +206,10 @@ class Architecture:
         if inner.partition(".")[0] in dict(self.skeleton.get_decoder().named_children()):
             return self.decoder_path + inner
         return inner if inner == self.head else name
+
+    @cached_property
+    def _state_dict(self) -> dict[str, torch.Tensor]:
+        return self.skeleton.state_dict()
 
     @cached_property
     def _renamings(self) -> list[WeightRenaming]:

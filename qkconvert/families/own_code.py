@@ -31,12 +31,18 @@ def named_code(raw: RawConfig) -> list[NamedCode]:
             continue
         model_type = str(part.get("model_type"))
         for auto_class, reference in part["auto_map"].items():
-            is_ours = str(reference).rpartition("--")[2] in AUTO_MAPS.get(model_type, {}).values()
-            if is_ours or not auto_class.startswith(("AutoConfig", "AutoModel")):
+            if _is_ours(str(reference), model_type) or not auto_class.startswith(("AutoConfig", "AutoModel")):
                 continue
             phi3 = _PHI3_CLASS.fullmatch(str(reference)) if model_type == "phi3" else None
             found.append(NamedCode(str(reference), f"{phi3['module']}.py" if phi3 else None))
     return found
+
+
+def _is_ours(reference: str, model_type: str) -> bool:
+    """Whichever of our files held the class when the config was written."""
+    file, _, name = reference.rpartition("--")[2].partition(".")
+    classes = [ours.partition(".")[2] for ours in AUTO_MAPS.get(model_type, {}).values()]
+    return file.startswith("modeling_qknorm") and name in classes
 
 
 def is_makers_repository(repo: str | None) -> bool:

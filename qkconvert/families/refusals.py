@@ -1,9 +1,11 @@
 """What is refused from its config.json alone, and why."""
 
+import transformers
+
 from ..errors import InputError
 from .family import RawConfig
 from .table import SOURCES, TARGETS
-from .vision_language import VISION_LANGUAGE_MODELS
+from .vision_language import OURS, VISION_LANGUAGE_MODELS
 
 UNQUANTIZED = "Pass the unquantized model, convert that, and quantize afterwards."
 _TITLES = dict.fromkeys(
@@ -45,6 +47,19 @@ def refuse_unconvertible(raw: RawConfig, name: str) -> None:
         raise InputError(f"{name} has the unsupported model_type '{kind}'.", SUPPORTED)
     if any(isinstance(part, dict) and part.get("is_causal") is False for part in (raw, raw.get("text_config"))):
         raise InputError(f"{name} sets is_causal to false.", "Pass a model with causal attention.")
+
+
+def refuse_absent(model_type: str) -> None:
+    """Raises if it is a family of ours for which the installed transformers has no class."""
+    family = (
+        SOURCES.get(model_type) or TARGETS.get(model_type) or VISION_LANGUAGE_MODELS.get(model_type.removeprefix(OURS))
+    )
+    stock_type = model_type.removesuffix("_text")  # such a language model comes with the class around it
+    if family and stock_type not in transformers.CONFIG_MAPPING:
+        cause = (
+            f"This model needs the classes of {family.title}, and transformers {transformers.__version__} lacks them."
+        )
+        raise InputError(cause, "Upgrade transformers, wherever the model is to be loaded.")
 
 
 def without_quantization(raw: RawConfig, name: str) -> RawConfig:

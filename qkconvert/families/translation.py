@@ -7,6 +7,7 @@ from transformers import CONFIG_MAPPING
 from .. import modeling
 from .architecture import Architecture
 from .family import NoTargetError, RawConfig
+from .refusals import refuse_absent
 from .runtimes import with_gguf_stop
 from .table import TARGETS
 from .targets import FULL, SLIDING
@@ -127,10 +128,10 @@ def _vision_language_fields(source: Architecture, raw: RawConfig, style: str, bi
 
 def _with_classes(fields: RawConfig, task: Task) -> RawConfig:
     kind, classes = fields["model_type"], task.classes()
+    refuse_absent(kind)
     if CONFIG_MAPPING[kind] not in classes:
         raise NoTargetError(f"its one exact target, {kind}, has no {task.auto_class}")
-    code = {"auto_map": dict(modeling.AUTO_MAPS[kind])} if kind in modeling.AUTO_MAPS else {}
-    return fields | code | {"architectures": [classes[CONFIG_MAPPING[kind]].__name__]}
+    return modeling.with_auto_map(fields) | {"architectures": [classes[CONFIG_MAPPING[kind]].__name__]}
 
 
 def rope_for_transformers_4(fields: RawConfig) -> RawConfig:

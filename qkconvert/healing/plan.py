@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 
 from ..checkpoint.folder import Checkpoint, Name
+from ..compat import open_safetensors
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import replacing
@@ -85,9 +85,9 @@ class HealingPlan:
         """The plan that the run in `folder` began with, if it has begun."""
         if not (folder / _FILE).exists():
             return self
-        with safe_open(folder / _FILE, "pt", backend="pread") as file:
+        with open_safetensors(folder / _FILE) as file:
             notes = file.metadata()
-            evaluated = range(len(file.offset_keys()) - 1)
+            evaluated = range(len(file.keys()) - 1)
             return replace(
                 self,
                 recipe=Recipe.as_run(json.loads(notes["recipe"])),

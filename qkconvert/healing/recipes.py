@@ -60,8 +60,7 @@ def _read(name: str) -> dict[str, Any]:
         raise InputError(f"Can't read the recipe {name}: {first_line(error)}.", "Check its permissions.") from error
     if len(raw) > MAX_BYTES:
         raise InputError(f"The recipe {name} is larger than the limit of {MAX_BYTES // 1024} KB.", _SHAPE)
-    # Only a comment can hold a foreign letter, so a garbled one does no harm.
-    text = re.sub(r"\r\n?", "\n", "".join(decode(io.BytesIO(raw), f"The recipe {name}", refuse_garbled=False)))
+    text = re.sub(r"\r\n?", "\n", "".join(decode(io.BytesIO(raw), f"The recipe {name}")))
     # Editors and web pages leave tabs, no-break spaces and curly quotes, none of which a value can hold.
     text = text.translate(str.maketrans("\t\xa0“”‘’", "  \"\"''"))
     try:

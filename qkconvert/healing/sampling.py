@@ -34,12 +34,12 @@ def rewrite(decoder: nn.Module, head: Head, windows: Sequence[Window], start: li
     pieces = [prompts]
     latest, cache = torch.cat([opening.expand(len(prompts), -1), prompts], 1), None
     for _ in range(length - prompts.shape[1]):
-        output = decoder(input_ids=latest.to(head.weight.device), cache=cache, use_cache=True)
-        log_probs = head.log_probs(output.last_hidden_state[:, -1])
+        hidden, cache = next_states(decoder, latest.to(head.weight.device), cache)
+        log_probs = head.log_probs(hidden[:, -1])
         log_probs[:, start] = -torch.inf
         cumulative = log_probs.softmax(-1).cumsum(-1)
         draws = torch.rand(len(prompts), 1, generator=generator).to(cumulative.device) * cumulative[:, -1:]
-        latest, cache = torch.searchsorted(cumulative, draws).cpu(), output.cache
+        latest = torch.searchsorted(cumulative, draws).cpu()
         pieces.append(latest)
     written = torch.cat(pieces, 1).view(len(windows), -1)[:, : body.shape[1]]
     return torch.cat([opening.expand(len(windows), -1), written], 1)

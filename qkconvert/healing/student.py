@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint.folder import Checkpoint
+from ..compat import experts_kernel_on, recompute_activations
 from ..devices import has_fast_bf16
 from ..errors import InputError
 from ..families.names import is_gain
@@ -40,7 +41,10 @@ def load_decoder(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -
     architecture = checkpoint.architecture
     with torch.random.fork_rng(devices=[]):
         model = type(architecture.skeleton).from_pretrained(
-            checkpoint.location.folder, config=checkpoint.config, dtype=training_dtype(device)
+            checkpoint.location.folder,
+            config=checkpoint.config,
+            dtype=training_dtype(device),
+            experts_implementation=experts_kernel_on(device),
         )
         torch.default_generator.manual_seed(recipe.seed)  # the host's alone: a device's belongs to the caller
         peft.get_peft_model(model, lora_config(checkpoint, recipe))
@@ -56,7 +60,7 @@ def load_decoder(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -
                 weight = checkpoint.weights.read(f"{architecture.attention_path(index)}{side}_proj.weight")
                 _keep_empty_rows_empty(getattr(layer.self_attn, f"{side}_proj"), weight)
     if recipe.gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})  # the reentrant kind cuts LoRA's gradients
+        recompute_activations(model, use_reentrant=False)  # the reentrant kind cuts LoRA's gradients
     return decoder
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..compat import read_safetensors
 from ..files import replacing
 from ..progress import progress
 from ..text.windows import Window
@@ -27,7 +28,7 @@ class TeacherCache:
 
     def read(self, name: str, numbers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The windows' ids, and their hidden states."""
-        cached = [load_file(self._path(name, number), backend="pread") for number in numbers]
+        cached = [read_safetensors(self._path(name, number)) for number in numbers]
         ids = torch.stack([window["ids"] for window in cached])
         hidden = torch.stack([window["hidden"] for window in cached])
         return ids.to(self._accelerator.device), hidden.to(self._accelerator.device)
@@ -54,7 +55,7 @@ class TeacherCache:
                         save_file({"ids": ids}, scratch)
                 advance()
         self._accelerator.wait_for_everyone()
-        generated = torch.cat([load_file(path, backend="pread")["ids"] for path in paths])
+        generated = torch.cat([read_safetensors(path)["ids"] for path in paths])
         return [Window(ids, "generated") for ids in generated]
 
     @torch.no_grad()

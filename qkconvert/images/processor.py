@@ -41,7 +41,9 @@ def find_processor(locations: Sequence[Location], config: PreTrainedConfig, toke
                 return _assemble(images, settings, config, tokenizer)
             except Exception as error:  # transformers meets a bad value wherever it first uses it
                 cause = f"The processor of {location.name} doesn't load: {first_line(error)}."
-                raise InputError(cause, _REMEDY) from error
+                raise InputError(
+                    cause, "Install that package." if isinstance(error, ImportError) else _REMEDY
+                ) from error
     return None
 
 

@@ -1,13 +1,11 @@
 """Importing this lets `from_pretrained` load every converted model without `trust_remote_code`."""
 
+import importlib
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import transformers
 from transformers.dynamic_module_utils import get_relative_import_files
-
-from . import modeling_qknorm, modeling_qknorm_added, modeling_qknorm_granite
 
 __all__: list[str] = []
 
@@ -25,8 +23,13 @@ AUTO_MAPS: dict[str, dict[str, str]] = {}  # for each model type of ours, what i
 
 def config_fields(style: str, has_experts: bool) -> dict[str, Any]:
     """What turns a stock Qwen3 config into one of ours. Under Qwen3's own type, the gains would be dropped on load."""
-    model_type = "qknorm_moe" if has_experts else "qknorm"
-    return {"model_type": model_type, "auto_map": dict(AUTO_MAPS[model_type]), "qk_norm_style": style}
+    return {"model_type": "qknorm_moe" if has_experts else "qknorm", "qk_norm_style": style}
+
+
+def with_auto_map(fields: dict[str, Any]) -> dict[str, Any]:
+    """The config, naming the files that hold its classes today if they are ours."""
+    ours = AUTO_MAPS.get(fields["model_type"])
+    return fields | {"auto_map": dict(ours)} if ours else fields
 
 
 def source_files(fields: dict[str, Any]) -> list[Path]:
@@ -38,9 +41,13 @@ def source_files(fields: dict[str, Any]) -> list[Path]:
     return []
 
 
-def _register(module: ModuleType, *prefixes: str) -> None:
+def _register(file: str, *prefixes: str) -> None:
+    try:
+        module = importlib.import_module(f".{file}", __name__)
+    except (ImportError, AttributeError):  # this transformers lacks the family, which is refused by name if it is met
+        return
     for prefix in prefixes:
-        config, file = getattr(module, f"{prefix}Config"), module.__name__.rpartition(".")[2]
+        config = getattr(module, f"{prefix}Config")
         names = {auto: prefix + suffix for auto, suffix in _AUTO_CLASSES.items() if hasattr(module, prefix + suffix)}
         AUTO_MAPS[config.model_type] = {auto: f"{file}.{name}" for auto, name in names.items()}
         for auto, name in names.items():
@@ -49,7 +56,9 @@ def _register(module: ModuleType, *prefixes: str) -> None:
             ours.register_for_auto_class(auto)  # makes save_pretrained write the modeling file
 
 
-_register(modeling_qknorm, "QKNorm", "QKNormMoe")
-_register(modeling_qknorm_added, "QKNormMinistral3", "QKNormMistral3", "QKNormQwen2Moe")
-_register(modeling_qknorm_added, "QKNormQwen2VL", "QKNormQwen2_5_VL")
-_register(modeling_qknorm_granite, "QKNormGranite")
+_register("modeling_qknorm", "QKNorm", "QKNormMoe")
+_register("modeling_qknorm_granite", "QKNormGranite")
+_register("modeling_qknorm_ministral3", "QKNormMinistral3", "QKNormMistral3")
+_register("modeling_qknorm_qwen2_moe", "QKNormQwen2Moe")
+_register("modeling_qknorm_qwen2_vl", "QKNormQwen2VL")
+_register("modeling_qknorm_qwen2_5_vl", "QKNormQwen2_5_VL")

@@ -10,7 +10,7 @@ import transformers
 from transformers.models.granite.modeling_granite import GraniteAttention
 
 from .modeling_qknorm import NORMS, WithStyledNorms, whole_attention
-from .modeling_qknorm_added import NORMED, NormedAttention, WithNorms, set_default_lora_targets
+from .modeling_qknorm_added import NormedAttention, WithNorms, set_default_lora_targets
 
 
 class QKNormGraniteAttention(NormedAttention, GraniteAttention):
@@ -36,5 +36,4 @@ class QKNormGraniteForCausalLM(WithNorms, WithStyledNorms, transformers.GraniteF
     config_class = QKNormGraniteConfig
 
 
-NORMED[GraniteAttention] = QKNormGraniteAttention
 set_default_lora_targets("qknorm_granite")

@@ -105,7 +105,7 @@ def staged(out: Path, job: Job, overwrite: bool) -> Iterator[Stage]:
 @contextmanager
 def _locked(stage: Stage, out: Path) -> Iterator[None]:
     stage.root.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(stage.root / LOCK_FILE, timeout=0, preserve_lock_file=True)
+    lock = filelock.FileLock(stage.root / LOCK_FILE, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -114,6 +114,8 @@ def _locked(stage: Stage, out: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+        with suppress(OSError):  # some versions of filelock delete the file, which marks a stage that is left as ours
+            (stage.root / LOCK_FILE).touch()
 
 
 def _adopt(stage: Stage) -> None:

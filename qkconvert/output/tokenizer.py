@@ -1,7 +1,8 @@
 """Carry a tokenizer over, although the model type that helps to choose its class changes."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerBase, TokenizersBack
 
 from ..checkpoint.location import Location
 from ..checkpoint.tokenizer import difference_for_users, tokenizer_files
-from ..checkpoint.tokenizer_probes import PLAIN_TEXTS
+from ..checkpoint.tokenizer_probes import PLAIN_TEXTS, probe_texts
 from ..checkpoint.tokenizer_variants import NAMED_TOKENS, SETTINGS_FILE, TokenizerVariants, read_settings
 from ..errors import InputError
 from ..files import write_json
@@ -38,7 +39,8 @@ def copy_tokenizer(
         write_json(folder / SETTINGS_FILE, settings)
     copied = TokenizerVariants.as_users_load(folder, config, trust_remote_code)
     difference = difference_for_users(tokenizer, copied)
-    if difference and isinstance(source.defined, TokenizersBackend) and not source.has_own_code:
+    is_misleading = difference or _misleads_other_versions(folder, tokenizer, copied)
+    if is_misleading and isinstance(source.defined, TokenizersBackend) and not source.has_own_code:
         _write_plain(folder, settings, source)
         copied = TokenizerVariants.as_users_load(folder, config, trust_remote_code)
         difference = difference_for_users(tokenizer, copied)
@@ -55,6 +57,14 @@ def copy_tokenizer(
         )
     for caution in _cautions(folder, source, copied):
         warn(caution)
+
+
+def _misleads_other_versions(folder: Path, tokenizer: PreTrainedTokenizerBase, copied: TokenizerVariants) -> bool:
+    """Whether the files name Llama's class for SentencePiece, which this transformers ignores and a later one obeys."""
+    is_ignored = copied.named_class is LlamaTokenizer and type(copied.in_5) is TokenizersBackend
+    if not (is_ignored and getattr(copied.in_5.backend_tokenizer.model, "byte_fallback", False)):
+        return False
+    return difference_for_users(tokenizer, replace(copied, in_5=LlamaTokenizer.from_pretrained(folder))) is not None
 
 
 def _copy_files(location: Location, folder: Path, trust_remote_code: bool) -> None:
@@ -94,7 +104,8 @@ def _with_plain_class(settings: dict[str, Any], source: TokenizerVariants) -> di
 def _write_plain(folder: Path, settings: dict[str, Any], source: TokenizerVariants) -> None:
     write_json(folder / SETTINGS_FILE, _with_plain_class(settings, source))
     file = folder / "tokenizer.json"
-    if not file.exists() or _ids_of_file(file) != source.defined(list(PLAIN_TEXTS)).input_ids:
+    texts = probe_texts(source.defined)
+    if not file.exists() or _ids_of_file(file, texts) != source.defined(texts, verbose=False).input_ids:
         source.defined.backend_tokenizer.save(str(file))  # with the options that the plain class would ignore
 
 
@@ -113,7 +124,7 @@ def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants
             )
     if not (folder / "tokenizer.json").exists():
         return
-    before, after = (variants.in_5(list(PLAIN_TEXTS)).input_ids for variants in (source, output))
+    before, after = (_ids_of(variants.in_5) for variants in (source, output))
     if before != after and after == _ids_of_file(folder / "tokenizer.json"):
         yield (
             f"In transformers 5 the source's {type(source.in_5).__name__} gives other ids for some text than its "
@@ -121,8 +132,15 @@ def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants
         )
 
 
-def _ids_of_file(path: Path) -> list[list[int]]:
+def _ids_of(tokenizer: PreTrainedTokenizerBase) -> list[list[int]] | None:
+    try:
+        return tokenizer(list(PLAIN_TEXTS)).input_ids
+    except Exception:  # a class that doesn't suit the vocabulary, for which the library raises a bare Exception
+        return None
+
+
+def _ids_of_file(path: Path, texts: Sequence[str] = PLAIN_TEXTS) -> list[list[int]]:
     file = Tokenizer.from_file(str(path))
     file.no_padding()
     file.no_truncation()
-    return [encoding.ids for encoding in file.encode_batch(list(PLAIN_TEXTS))]
+    return [encoding.ids for encoding in file.encode_batch(list(texts))]

@@ -53,12 +53,13 @@ def _with_padded_numbers(name: str) -> str:
 def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: Report) -> None:
     """Write all but the weights and the tokenizer. The config comes last, since nothing loads without it."""
     copy_auxiliary_files(folder, origin)
+    fields = modeling.with_auto_map(fields)
     for path in modeling.source_files(fields):
         shutil.copyfile(path, folder / path.name)
     write_card(folder, report, origin, fields)
     write_record(folder, report)
     remember_source(report)
-    write_config(folder, origin, with_gguf_stop(fields))
+    write_config(folder, origin, with_gguf_stop(fields), continues_run=report.resume is not None)
 
 
 def copy_auxiliary_files(folder: Path, origin: Checkpoint) -> None:
@@ -69,20 +70,15 @@ def copy_auxiliary_files(folder: Path, origin: Checkpoint) -> None:
         write_json(folder / GENERATION_FILE, generation)
 
 
-def write_config(folder: Path, origin: Checkpoint, fields: RawConfig) -> None:
+def write_config(folder: Path, origin: Checkpoint, fields: RawConfig, continues_run: bool = False) -> None:
     """Call after the last read of `origin`."""
     origin.check_unchanged()
-    write_json(folder / "config.json", _saved_config(fields, origin))
-
-
-def _saved_config(fields: RawConfig, origin: Checkpoint) -> RawConfig:
-    config = fields | {
-        "dtype": origin.default_dtype_name,
-        # Without this, transformers 4.57 takes any large tokenizer for Mistral's, and asks to change its regex.
-        "transformers_version": transformers.__version__,
-    }
+    # Trainers warn against resuming under another version than a checkpoint's. And if there is none at all,
+    # transformers 4.57 takes any large tokenizer for Mistral's, and asks to change its regex.
+    version = (continues_run and origin.saved_with) or transformers.__version__
+    config = fields | {"dtype": origin.default_dtype_name, "transformers_version": version}
     config.pop("torch_dtype", None)  # the older name of dtype
-    return dict(sorted(config.items()))
+    write_json(folder / "config.json", dict(sorted(config.items())))
 
 
 def _auxiliary_files(origin: Checkpoint) -> dict[str, tuple[Location, str]]:

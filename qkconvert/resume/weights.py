@@ -4,13 +4,13 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.location import locate
 from ..checkpoint.weights import Weights
+from ..compat import open_safetensors
 from ..engine.model import Model
 from ..families.architecture import Architecture
 from ..families.names import wrapper_prefix
@@ -95,7 +95,7 @@ def write_for_accelerate(folder: Path, state: dict[str, Lazy]) -> None:
     single = folder / _SINGLE
     keys = []
     if single.exists():
-        with safe_open(single, "pt", backend="pread") as file:
+        with open_safetensors(single) as file:
             keys = list(file.keys())
     is_whole = state.keys() >= set(keys) and {state[key] for key in keys} == set(state.values())
     if is_whole and len(list(folder.glob("*.safetensors"))) == 1:

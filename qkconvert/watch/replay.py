@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from ..compat import recomputes_activations
 from ..verbs.live import evaluating
 from .listening import Listener
 from .parts import decoder, device_of, is_sharded, is_true_anywhere, largest_of_all_processes, unwrapped
@@ -89,7 +90,7 @@ def _masking_as_in_training(model: nn.Module) -> Iterator[None]:
         return args, kwargs | {"use_cache": False}
 
     with ExitStack() as stack:
-        if model.training and unwrapped(model).is_activation_checkpointing:
+        if model.training and recomputes_activations(model):
             stack.enter_context(decoder(model).register_forward_pre_hook(without_cache, with_kwargs=True))
         yield
 
