@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import pytest
 import resuming
@@ -12,7 +12,7 @@ import transformers
 from torch.optim import AdamW
 
 SAVED, STEPS = 60, 80
-TEXT = "\n".join(topics[topic] for topic in sorted(topics))[:50_000]
+TEXT = (Path(tiny.qkconvert.__file__).parent / "text/samples/prose.txt").read_text("utf-8")
 ROWS = torch.tensor(tiny.tokenizer()(TEXT).input_ids)[: 32 * 16 * STEPS].view(-1, 32)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import accelerate
 import pytest
+import resuming  # noqa: F401 - it mends what older libraries get wrong on a CPU
 import tiny
 import torch
 import torch.distributed as dist

@@ -19,6 +19,8 @@ _REBUILD_ARRAY = np.zeros(0).__reduce__()[0]
 torch.serialization.add_safe_globals(
     [(_REBUILD_ARRAY, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
 )
+# An older Trainer on several CPU processes loads its optimizer to "cpu:0", which torch doesn't know.
+torch.serialization.register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
 
 
 def trainer(model, folder, cls=Trainer, **arguments):

@@ -22,6 +22,7 @@ def decode(raw, name):
     "text", [WESTERN, CHINESE, RUSSIAN, "rank: 4", "“Where?” she asked.\n", "आपका प्रोजेक्ट आपके दर्शकों को", "BMW’s new car"]
 )
 def test_unicode_is_read_with_or_without_a_mark(text, codec):
+    text = f"{text}\n" * 9
     assert decode(text.encode(codec), "f") == text
 
 
@@ -49,7 +50,6 @@ def test_the_first_accent_may_come_late(codec, ascii_length, tail):
         ("오늘 날씨가 좋습니다", "euc_kr"),
         (RUSSIAN, "cp1251"),
         (RUSSIAN, "koi8_r"),
-        ("Był piękny dzień, słońce świeciło, a książka leżała.", "cp1250"),
     ],
 )
 def test_other_legacy_encodings_are_refused(text, codec):

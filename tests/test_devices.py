@@ -103,6 +103,7 @@ def matmul_precisions():
     ],
 )
 def test_tf32_is_off_inside_and_comes_back(turn_on):
+    tiny.needs("torch", "2.9", "there is one setting, which test_compat.py covers")
     try:
         turn_on()
         callers = matmul_precisions()

@@ -158,6 +158,8 @@ def test_an_embedder_keeps_its_pipeline_and_a_reward_model_its_value_head(tmp_pa
     ],
 )
 def test_what_has_no_exact_target_is_refused_with_the_reason(source, out, refused, changes, reason):
+    if "hy_v3" in reason:
+        tiny.needs("transformers", "5.6", "there is no HYV3")
     tiny.edit_json(source / "config.json", **changes)
     assert reason in refused(source, "--out", out)
 

@@ -168,6 +168,7 @@ def test_a_damaged_image_is_named(idefics, album, out, refused):
 
 
 def test_a_processor_that_disagrees_with_the_tower_is_refused(idefics, tmp_path, out, refused):
+    tiny.needs("transformers", "5.27", "the model may not count its image tokens, and crashes")
     source = shutil.copytree(idefics, tmp_path / "source")
     tiny.edit_json(source / "processor_config.json", image_seq_len=5)
     assert "processor files that the model was trained with" in refused(source, "--out", out, "--tokens", 256)

@@ -125,7 +125,8 @@ class TestEveryStyleAndFamily:
     def test_it_compiles(self, converted_of, family, style):
         model = tiny.load(converted_of(family, style))
         torch.compiler.reset()
-        close(tiny.logits(torch.compile(model, backend="eager", fullgraph=family != "mixtral")), tiny.logits(model))
+        is_one_graph = family != "mixtral" and torch.__version__ >= "2.9"  # as for the stock class
+        close(tiny.logits(torch.compile(model, backend="eager", fullgraph=is_one_graph)), tiny.logits(model))
 
     @staticmethod
     def check_cached_generation_with_left_padding(model):

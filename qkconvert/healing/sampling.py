@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..compat import next_states
 from ..text.windows import Window
 from .student import Head
 
