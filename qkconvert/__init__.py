@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Every submodule is private, except th
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError
+from .errors import CheckFailed, InputError
 
 if TYPE_CHECKING:
     from .results.inspection import Inspection
@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from .verbs.verify import verify
     from .watch.callback import LogitWatch
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
+    "CheckFailed",
     "InputError",
     "Inspection",
     "LogitWatch",

@@ -36,7 +36,7 @@ Tokens = Annotated[int | None, Option(metavar="N", help="How many tokens to run.
 SeqLen = Annotated[int | None, Option(metavar="N", help="The length of every window.")]
 RecipeName = Annotated[str | None, Option(metavar="NAME|FILE", help="A shipped healing recipe, or a YAML file.")]
 LogWith = Annotated[list[str] | None, Option(metavar="TRACKER", help="Log healing to tensorboard, wandb or another.")]
-MaxKl = Annotated[float | None, Option(metavar="X", help=f"Exit 3 above this KL.  [default: {DEFAULT_MAX_KL}]")]
+MaxKl = Annotated[str | None, Option(metavar="X|none", help=f"Exit 3 above this KL.  [default: {DEFAULT_MAX_KL}]")]
 Device = Annotated[str | None, Option(metavar="D", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")]
 Revision = Annotated[str | None, Option(metavar="R", help="The hub model's branch, tag or commit.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the tokenizer's own code, if it has any.")]

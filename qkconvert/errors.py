@@ -1,10 +1,11 @@
-"""The one exception that bad input raises."""
+"""The exceptions that bad input raises."""
 
 import difflib
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 class InputError(Exception):
@@ -17,6 +18,18 @@ class InputError(Exception):
 
 class MachineError(InputError):
     """The machine stopped the work, not the input, so what is done so far is worth keeping."""
+
+
+class CheckFailed(InputError):
+    """`patch` has left the model as it was, because the conversion failed its check. `report` has the figures."""
+
+    def __init__(self, report: Any) -> None:
+        cause = f"The model is left unchanged, because the conversion failed its check. {' '.join(report.failures())}"
+        super().__init__(cause, "To accept it all the same, raise max_kl.")
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

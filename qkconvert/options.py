@@ -11,6 +11,8 @@ Init = Literal["ballast", "rms", "ones"]
 DataDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 MaxLogit = float | Literal["auto", "none"] | None  # None cools only a model whose logits have exploded
 
+MaxKl = float | Literal["none"] | None  # None is the usual limit, and "none" only measures
+EXIT_RESTART = 75  # of a sharded run that has been rescued. It is EX_TEMPFAIL: "try again"
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.05
 EXPLODED_CEILING = 200  # healthy small models stay under 150, and runs that diverge pass 1,000
@@ -44,6 +46,8 @@ class Options(BaseModel):
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
             if key == "max_logit":
                 reason += ", auto or none"
+            elif key == "max_kl":
+                reason += ", or none"
             hint = did_you_mean(str(problem["input"]), (*get_args(Style), *get_args(Init), "auto", "none"))
             raise InputError(f"{where} can't be {problem['input']!r:.60}.", f"{hint}{reason}.") from None
 
@@ -55,7 +59,7 @@ class TextOptions(Options):
     data_dtype: DataDtype | None = None
     tokens: Annotated[Count, Field(ge=64)] | None = None
     seq_len: Annotated[Count, Field(ge=16)] | None = None
-    max_kl: Annotated[Number, Field(ge=0)] | None = None
+    max_kl: Annotated[Number, Field(ge=0)] | Literal["none"] | None = None
 
     @field_validator("data", mode="before")
     @classmethod
@@ -63,6 +67,8 @@ class TextOptions(Options):
         return value.__fspath__() if hasattr(value, "__fspath__") else value
 
     def limit(self, default: float) -> float | None:
+        if self.max_kl == "none":
+            return None
         return default if self.max_kl is None else self.max_kl
 
 
@@ -87,7 +93,7 @@ class FitOptions(TextOptions):
 
     def limit(self, default: float) -> float | None:
         """`rms` and `ones` are asked for in the knowledge that they change the model."""
-        return super().limit(default) if self.init == "ballast" else self.max_kl
+        return None if self.init != "ballast" and self.max_kl is None else super().limit(default)
 
 
 # What a run did if its recipe couldn't yet say.
@@ -95,7 +101,10 @@ BEFORE_THEIR_KEYS = {"optimizer": "adam", "train_biases": False, "spread_share":
 
 
 class Recipe(Options):
-    """How to heal. docs/healing.md describes each key."""
+    """How to heal. docs/healing.md describes each key.
+
+    Version 1 is frozen. Another default, or a new key that changes what a stored recipe does, makes version 2.
+    """
 
     format_version: Literal[1] = 1
     tokens: Annotated[Count, Field(ge=64)] = 114_688

@@ -3,11 +3,12 @@
 import copy
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import accelerate
 import pytest
-import resuming  # noqa: F401 - it mends what older libraries get wrong on a CPU
+import resuming
 import tiny
 import torch
 import torch.distributed as dist
@@ -19,7 +20,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import qkconvert
-from qkconvert.verbs import live
+from qkconvert.verbs import live, replicas
+from qkconvert.watch import rescue
+from qkconvert.watch.run import WatchedRun
 
 TWO = {"ddp_backend": "gloo", "per_device_train_batch_size": 8}
 
@@ -79,6 +82,21 @@ def check_that_a_failure_in_one_process_changes_neither():
     ddp(tiny.IDS, labels=tiny.IDS).loss.backward()
 
 
+def check_that_all_agree(out):
+    """One process fails, first to make the group and then to get ready. Both must train on, unchanged."""
+
+    def fail(*arguments, **options):
+        raise RuntimeError("Unable to find interface")
+
+    for owner, name in ((dist.distributed_c10d, "_new_process_group_helper"), (rescue, "LiveOptimizer")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(replicas, "_FIRST_CONTACT", timedelta(seconds=2))
+            if dist.get_rank() == 1:
+                patch.setattr(owner, name, fail)
+            trainer = run(out / name, **TWO, max_steps=5)
+        assert (trainer.state.global_step, rescues(trainer)) == (5, [])
+
+
 def sharded_script(kind, out, model):
     changes = TWO | {"save_steps": 3, "save_total_limit": 1}
     if kind.startswith("zero"):
@@ -117,9 +135,12 @@ def whole_weights(model):
 def check_sharded(kind, out):
     source = exploded()  # before ZeRO 3 is set up, which shards each model that is built
     first = sharded_script(kind, out, copy.deepcopy(source))
-    first.train()
-    assert (first.state.global_step, rescues(first)) == (2, [2])
-    assert (out / "before-rescue/checkpoint-2/trainer_state.json").exists()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
+        patch.setattr(WatchedRun, "note_start", lambda *_: None)  # as if it had exploded since
+        first.train()
+    assert (stopped.value.code, first.state.global_step, rescues(first)) == (75, 2, [2])
+    assert (out / "_before-rescue/checkpoint-2/trainer_state.json").exists()
+    assert resuming.pushed(out) == []
 
     if kind == "zero3":
         with pytest.raises(qkconvert.InputError, match=r'from_pretrained\(".*checkpoint-2"\)'):
@@ -149,6 +170,7 @@ if __name__ == "__main__":
     kind, out = sys.argv[1], Path(sys.argv[2])
     if kind == "ddp":
         check_trainer(out)
+        check_that_all_agree(out)
         check_patch("llama", is_given_wrapper=False, static_graph=True)
         check_patch("phi3", is_given_wrapper=True, gradient_as_bucket_view=True)  # its fused projection is split
         check_that_a_failure_in_one_process_changes_neither()

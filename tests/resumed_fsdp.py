@@ -18,15 +18,15 @@ from transformers import Trainer
 import qkconvert
 
 
-def sharding_trainer(state_dict_type, *arguments, **options):
-    trainer = Trainer(*arguments, **options)
+def sharding_trainer(state_dict_type, *arguments, version=2, **options):
+    trainer = Trainer(*arguments, callbacks=[qkconvert.LogitWatch()], **options)
     trainer.is_fsdp_enabled = True
     for state in (accelerate.PartialState(), trainer.accelerator.state):
         state.distributed_type = accelerate.DistributedType.FSDP
     trainer.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-        fsdp_version=2,
+        fsdp_version=version,
         auto_wrap_policy="transformer_based_wrap",
-        reshard_after_forward=True,
+        **{"reshard_after_forward": True} if version == 2 else {"use_orig_params": True},
         state_dict_type=state_dict_type,
     )
     return trainer
@@ -50,6 +50,22 @@ def rescue_on_one(checkpoint, out):
     dist.barrier()
 
 
+def check_fsdp_1(work):
+    """accelerate loads only the entries that its optimizer has already, so a step count would start again."""
+    first = resuming.trainer(tiny.model(), work / "first", partial(sharding_trainer, "SHARDED_STATE_DICT", version=1))
+    first.train()
+    dist.barrier()
+    if dist.get_rank() == 0:
+        base = tiny.save(work / "base")
+        tiny.convert(work / f"first/checkpoint-{resuming.SAVED}", work / "out", config=base, tokenizer=base)
+    dist.barrier()
+    second = resuming.trainer(
+        tiny.load(work / "out"), work / "second", partial(sharding_trainer, "SHARDED_STATE_DICT", version=1)
+    )
+    second.train(resume_from_checkpoint=str(work / "out"))
+    assert {int(state["step"]) for state in second.optimizer.state.values()} == {resuming.STEPS}
+
+
 if __name__ == "__main__":
     for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
         work, model = Path(sys.argv[1], kind), tiny.model("qwen2", tie_word_embeddings=True)
@@ -60,4 +76,5 @@ if __name__ == "__main__":
             model, work, partial(sharding_trainer, kind), partial(convert_on_one, work / "base")
         )
         assert all(isinstance(parameter, DTensor) for parameter in resumed.model.parameters())
+    check_fsdp_1(Path(sys.argv[1], "fsdp1"))
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ import numpy as np
 import tiny
 import torch
 import transformers
+from huggingface_hub import HfApi
 from transformers import Trainer, TrainingArguments
 
 import qkconvert
@@ -31,6 +32,12 @@ def trainer(model, folder, cls=Trainer, **arguments):
     built.processing_class = tiny.tokenizer()
     built.remove_callback(transformers.PrinterCallback)
     return built
+
+
+def pushed(output_dir):
+    """The files that the Trainer's push_to_hub would send, by the hub client's own listing."""
+    skipped = ["_*", "checkpoint-*"]
+    return [add.path_in_repo for add in HfApi()._prepare_upload_folder_additions(output_dir, "", None, skipped)]
 
 
 def logged(trained, key):

@@ -38,7 +38,7 @@ def imported_by(*files):
 
 
 def test_the_requirements_are_what_is_imported():
-    declared = set(map(normal, PROJECT["dependencies"])) - {"protobuf", "sentencepiece"}  # transformers imports these
+    declared = set(map(normal, PROJECT["dependencies"])) - {"protobuf"}  # sentencepiece imports it
     assert imported_by(*(ROOT / "qkconvert").rglob("*.py")) == declared | {"pillow"}  # the extra for images
     assert imported_by(ROOT / "benchmarks/gpu.py", ROOT / "benchmarks/phases.py") <= declared
 

@@ -175,6 +175,16 @@ def test_uint16_is_too_narrow_for_a_large_vocabulary_unless_it_is_stated(tmp_pat
     assert read(tmp_path / "a.bin", vocab_size=128_256, dtype="uint16")[0] == BLOCKS[0]
 
 
+@pytest.mark.parametrize(
+    ("stored", "stated"), [("uint32", "uint16"), ("int64", "uint16"), ("int64", "int32"), ("uint16", "uint8")]
+)
+def test_a_stated_type_that_is_narrower_than_the_files_is_refused(tmp_path, stored, stated):
+    np.random.default_rng(0).integers(2, 250, 4000).astype(stored).tofile(tmp_path / "a.bin")
+    with pytest.raises(InputError, match=f"Give --data-dtype {stored}"):
+        read(tmp_path / "a.bin", dtype=stated)
+    assert read(tmp_path / "a.bin", dtype=stored)
+
+
 def test_every_verb_takes_the_flag_that_settles_the_width(source_of, converted_of, tmp_path, out, cli, refused):
     (STREAM % 14 + 2).astype("uint16").tofile(data := tmp_path / "a.bin")
     for command in (

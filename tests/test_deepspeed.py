@@ -268,6 +268,7 @@ FAULTS = {
         "*rank_1*optim*", lambda o: o["state"][0].update(step=5)
     ),
     "truncated": truncated,
+    "is a copy of": lambda folder: shutil.copyfile(*sorted((folder / TAG).glob("*optim*"))[:2]),
     "other sizes": lambda folder: edit(folder, "*rank_1*optim*", with_a_short_master),
     "unfamiliar contents": setting("*optim*", optimizer_state_dict={}),
     "no value for each weight": in_the_optimizer("*optim*", lambda o: o["state"][0].update(factor=torch.ones(3, 3))),
@@ -281,6 +282,15 @@ FAULTS = {
 def test_what_cannot_be_written_again_is_refused_by_name(stage_3, out, refused, cause):
     FAULTS[cause](stage_3)
     assert cause in refused(stage_3, "--out", out)
+
+
+def test_a_ranks_file_of_another_stage_is_named(stage_2, stage_3, out, refused):
+    for into, other in ((stage_3, stage_2), (stage_2, stage_3)):
+        own, foreign = (next((folder / TAG).glob("*rank_0*optim*")) for folder in (into, other))
+        original = own.read_bytes()
+        shutil.copyfile(foreign, own)
+        assert "different stages of ZeRO" in refused(into, "--out", out)
+        own.write_bytes(original)
 
 
 def test_the_trainers_checkpoint_is_asked_for_in_place_of_its_part(stage_3, out, refused):

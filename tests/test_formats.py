@@ -43,10 +43,14 @@ def test_a_recipe_of_0_1_0_opens_whole_after_its_upgrade_step(tmp_path):
 
 
 @pytest.mark.parametrize("content", ["format_version: 1", "seed: 0"])
-def test_the_defaults_of_format_1_are_those_of_0_3_0(content, tmp_path):
-    """They never move. New defaults need a new format_version, and a recipe that states none is of format 1."""
-    stated_by_the_sample = {"tokens": 114_688, "seq_len": 256, "rank": 64, "save_every": 16, "learning_rate": None}
-    assert load(content, tmp_path).model_dump() == recipe_as_run("0.3.0") | stated_by_the_sample
+def test_the_defaults_of_format_1_are_frozen(content, tmp_path):
+    """Never edit these. Another default or another key needs format 2, and a recipe that states none is of format 1."""
+    assert load(content, tmp_path).model_dump() == {
+        **{"format_version": 1, "tokens": 114_688, "seq_len": 256, "batch_windows": 1, "micro_batch_windows": 1},
+        **{"generated_share": 0, "attention_share": 0.97, "spread_share": 0.125, "optimizer": "muon", "rank": 64},
+        **{"learning_rate": None, "train_biases": True, "hold_ceiling": True, "gradient_checkpointing": False},
+        **{"evaluations": 1, "save_every": 16, "seed": 0},
+    }
 
 
 def test_a_newer_format_asks_for_an_upgrade(converted_of, tmp_path, out, refused):

@@ -16,7 +16,9 @@ import torch
 from safetensors.torch import load_file
 
 import qkconvert
-from qkconvert.resume.new_run import NewRun
+from qkconvert.output.new_run import NewRun
+from qkconvert.resume import latest
+from qkconvert.resume.run import SavedRun
 from qkconvert.text.builtin import documents
 
 TRAINED = Path(__file__).parent / "trained"
@@ -66,7 +68,7 @@ def test_one_command_then_the_printed_lines_on_every_start(cli, run, out):
     assert not (out / "checkpoint-3").exists()  # save_total_limit has deleted it
     assert resuming.run_printed(lines, run, max_steps=7, **SCRIPT) == [7]
     assert tiny.contents(run) == before
-    assert "already holds checkpoint-7" in cli("rescue", run, "--out", out, "--overwrite")[2]
+    assert "checkpoint-7" in cli("rescue", run, "--out", out, "--overwrite")[2]
 
 
 def test_the_loss_is_judged_on_the_runs_token_ids(run, out, tmp_path):
@@ -172,7 +174,7 @@ def test_a_hand_written_loops_run_and_a_rescue_that_was_stopped(tmp_path, out, m
         loop.save(run / f"checkpoint/step-{loop.step}")
     (run / "checkpoint/step-2/.metadata").unlink()  # which torch writes last
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(NewRun, "write_model", lambda self: 1 / 0)
+        patched.setattr(NewRun, "link_model", lambda self: 1 / 0)
         qkconvert.rescue(run, out, tokens=tiny.TOKENS)
     result = qkconvert.rescue(run, out, tokens=tiny.TOKENS)
     assert (list(result.passed_over), result.out) == (["step-2"], str(out / "checkpoint-1"))
@@ -193,6 +195,116 @@ def test_a_run_whose_gains_have_grown_is_rescued_again(run, out, tmp_path):
     assert resuming.run_printed(again.resume.script, tmp_path / "second", max_steps=6) == [6]
 
 
+def test_push_to_hub_sends_nothing_of_ours_and_the_model_still_loads(run, out):
+    qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    assert resuming.pushed(out) == []
+    moved = out.rename(out.with_name("moved"))
+    assert torch.equal(tiny.logits(tiny.load(moved / "model")), tiny.logits(tiny.load(moved / "checkpoint-3")))
+
+
+def test_without_links_the_printed_lines_name_a_folder_that_exists(run, out, monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError
+
+    for name in ("symlink_to", "hardlink_to"):
+        monkeypatch.setattr(Path, name, refuse)
+    result = qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    assert resuming.pushed(out) == []
+    assert resuming.run_printed(result.resume.script, run, max_steps=4) == [4]
+
+
+def during_the_state(monkeypatch, event):
+    write_state = SavedRun.write_state
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(SavedRun, "write_state", write_state)
+        event()
+        write_state(*arguments)
+
+    monkeypatch.setattr(SavedRun, "write_state", interrupted)
+
+
+def test_what_appears_in_the_new_run_meanwhile_is_never_deleted(run, out, monkeypatch):
+    during_the_state(monkeypatch, lambda: tiny.save(out / "model"))
+    with pytest.raises(qkconvert.InputError, match="qkconvert didn't write it"):
+        qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    assert tiny.load(out / "model").config.model_type == "llama"
+
+
+def test_two_rescues_of_different_steps_do_not_share_a_folder(run, out, monkeypatch):
+    def second():
+        with pytest.raises(qkconvert.InputError, match="Another run is writing"):
+            qkconvert.rescue(run, out, step=2, tokens=tiny.TOKENS)
+
+    during_the_state(monkeypatch, second)
+    qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-3"]
+
+
+def test_an_earlier_step_replaces_a_dont(run, out, refused):
+    assert "--overwrite" in qkconvert.rescue(run, out, tokens=tiny.TOKENS, max_logit=2).verdict
+    assert "Pass --overwrite" in refused("rescue", run, "--out", out, "--step", 2)
+    qkconvert.rescue(run, out, step=2, tokens=tiny.TOKENS, overwrite=True)
+    assert sorted(path.name for path in out.iterdir()) == ["_model", "checkpoint-2", "model"]
+
+
+def test_the_same_command_works_after_ctrl_c_though_the_trainer_has_saved_again(run, out, monkeypatch):
+    def ctrl_c():
+        raise KeyboardInterrupt
+
+    (run / "checkpoint-3").rename(run.parent / "later")
+    during_the_state(monkeypatch, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    (run.parent / "later").rename(run / "checkpoint-3")
+    assert qkconvert.rescue(run, out, tokens=tiny.TOKENS).resume.step == 3
+    assert sorted(path.name for path in out.parent.iterdir()) == ["out", "run"]
+
+
+@pytest.mark.parametrize("verb", [qkconvert.rescue, qkconvert.convert])
+def test_a_checkpoint_that_is_deleted_during_the_work_is_named(run, out, monkeypatch, verb):
+    during_the_state(monkeypatch, lambda: shutil.rmtree(run / "checkpoint-3"))
+    with pytest.raises(qkconvert.InputError, match="checkpoint-3 was deleted while it was being read"):
+        verb(run / "checkpoint-3", out, tokens=tiny.TOKENS)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(("deleted", "taken"), [("checkpoint-2", "checkpoint-3"), ("checkpoint-3", "checkpoint-4")])
+def test_a_trainers_tidying_does_not_cost_the_latest_checkpoint(run, out, monkeypatch, deleted, taken):
+    gap = latest._gap
+
+    def after_tidying(*arguments):
+        if (run / deleted).exists():
+            (run / deleted).rename(run / "checkpoint-4" if taken == "checkpoint-4" else run.parent / "gone")
+        return gap(*arguments)
+
+    monkeypatch.setattr(latest, "_gap", after_tidying)
+    assert planned(run, out) == taken
+
+
+def flip_a_bit(path, where=0.5):
+    content = bytearray(path.read_bytes())
+    content[int(where * len(content))] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("where", [0.001, 0.3, 0.9])
+def test_state_that_fails_its_own_checksum_is_never_given_a_good_one(run, out, refused, where):
+    flip_a_bit(run / "checkpoint-3/optimizer.pt", where)
+    assert planned(run, out) == "checkpoint-2"
+    assert "fails its own checksum" in refused(run / "checkpoint-3", "--out", out, "--tokens", tiny.TOKENS)
+
+
+@pytest.mark.parametrize("ranks", [[0], [1], [0, 2]])
+def test_a_missing_ranks_random_state_is_a_loss(run, out, refused, ranks):
+    for rank in ranks:
+        shutil.copy(run / "checkpoint-3/rng_state.pth", run / f"checkpoint-3/rng_state_{rank}.pth")
+    (run / "checkpoint-3/rng_state.pth").unlink()
+    assert "would lose the random state: rng_state_" in refused("rescue", run, "--out", out, "--step", 3)
+    result = qkconvert.rescue(run, out, step=3, allow_state_loss=True, tokens=tiny.TOKENS)
+    assert ("random_state" in result.resume.parts, "optimizer" in result.resume.parts) == (False, True)
+
+
 @pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_the_run_whole_and_the_same_bytes_come_after(run, out):
     options = {"tokens": tiny.TOKENS, "max_logit": 30, "bias": True}
@@ -203,12 +315,7 @@ def test_a_kill_at_any_moment_leaves_the_run_whole_and_the_same_bytes_come_after
     for moment in [*late, *random.Random(0).sample(range(1, calls), 3)]:
         shutil.rmtree(out)
         killing.run("rescue", run, out, kill_at=moment, **options)
-        if (out / "checkpoint-3").exists():
-            assert tiny.contents(out / "checkpoint-3").items() == {
-                (name.removeprefix("checkpoint-3/"), content)
-                for name, content in expected.items()
-                if name.startswith("checkpoint-3/")
-            }
-        killing.run("rescue", run, out, overwrite=(out / "model").exists(), **options)
+        assert not out.exists() or tiny.contents(out) == expected
+        killing.run("rescue", run, out, overwrite=out.exists(), **options)
         assert tiny.contents(out) == expected
         assert tiny.contents(run) == before

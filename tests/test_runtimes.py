@@ -4,8 +4,7 @@ import json
 
 import pytest
 import tiny
-from sentencepiece import SentencePieceTrainer
-from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers import Qwen2Tokenizer
 
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 64}
@@ -37,12 +36,12 @@ def with_qwens_tokenizer(folder):
 def test_the_verdict_follows_the_model(tmp_path, out, family, settings, wrong, has_route):
     found = problems(with_qwens_tokenizer(tiny.save(tmp_path / "source", family, **settings)), out)
     assert found.keys() == wrong
-    assert ("qkconvert revert" in found.get("llama.cpp", "")) == has_route
+    assert ("is stopped" in found.get("llama.cpp", "")) == has_route
 
 
 def test_a_plain_conversion_warns_of_nothing_and_says_where_it_runs(source, out, cli):
     stderr = cli(source, "--out", out, "--tokens", tiny.TOKENS)[2]
-    assert "It runs in transformers, vLLM, llama.cpp and mlx-lm. Ollama silently uses Qwen's rules" in stderr
+    assert "It runs in transformers, vLLM and mlx-lm. Each of llama.cpp and Ollama is stopped" in stderr
     assert not [line for line in stderr.splitlines() if line.startswith("Warning") and "Ollama" in line]
 
 
@@ -56,31 +55,3 @@ def test_rope_scaling_that_llama_cpp_would_ignore_stops_its_converter(tmp_path, 
         assert "qkconvert revert" in json.loads((folder / "config.json").read_text())["lm_config"]["architectures"][0]
     tiny.edit_json(out / "config.json", drop=["lm_config"])
     assert tiny.logits(model).equal(tiny.logits(tiny.load(out)))
-
-
-def test_nothing_stops_the_export_of_a_model_with_plain_rope(converted_of):
-    assert "lm_config" not in json.loads((converted_of() / "config.json").read_text())
-
-
-@pytest.mark.parametrize(
-    ("family", "keeps_file", "marks_first_word", "expected"),
-    [
-        ("llama", True, True, ""),
-        ("llama", True, False, "puts a space"),
-        ("llama", False, True, "without its tokenizer.model"),
-        ("mixtral", True, True, "beside experts"),
-    ],
-)
-def test_the_verdict_follows_a_sentencepiece_tokenizer(tmp_path, out, family, keeps_file, marks_first_word, expected):
-    folder = tmp_path / "source"
-    tiny.model(family, vocab_size=320).save_pretrained(folder)
-    options = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "add_dummy_prefix": marks_first_word}
-    with (folder / "tokenizer.model").open("wb") as file:
-        SentencePieceTrainer.train(sentence_iterator=iter(tiny.TEXTS), model_writer=file, minloglevel=2, **options)
-    LlamaTokenizer.from_pretrained(folder, add_prefix_space=marks_first_word).save_pretrained(folder)
-    if not keeps_file:
-        (folder / "tokenizer.model").unlink()
-    assert AutoTokenizer.from_pretrained(folder).tokenize("a")[0].startswith("▁") == marks_first_word
-    found = problems(folder, out)
-    assert "Ollama" in found
-    assert expected in found["llama.cpp"] if expected else "llama.cpp" not in found

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import accelerate
@@ -14,6 +15,9 @@ import torch.distributed.checkpoint as dcp
 from torch.optim.swa_utils import AveragedModel
 
 import qkconvert
+from qkconvert.checkpoint.lazy import Lazy
+from qkconvert.checkpoint.sharded import Layout
+from qkconvert.resume.sharded import write_sharded
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 Q, UP = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.mlp.up_proj.weight"
@@ -147,7 +151,7 @@ def test_a_final_model_is_not_mixed_up_with_the_checkpoints_beside_it(tmp_path, 
     assert convert().resume is None
 
 
-def test_several_optimizers_and_models_under_accelerate(tmp_path, convert, out):
+def test_several_optimizers_and_models_under_accelerate(tmp_path, convert, out, source_of):
     def prepared(model):
         inner = [p for p in model.model.layers.parameters() if p.ndim == 2]
         outer = [p for p in model.parameters() if all(p is not matrix for matrix in inner)]
@@ -169,6 +173,9 @@ def test_several_optimizers_and_models_under_accelerate(tmp_path, convert, out):
     accelerator.load_state(out)
     resuming.assert_carried(moments(model, optimizers), moments(converted, resumed))
     assert torch.equal(other_probe.weight, probe.weight)
+    tiny.convert(source_of(), tmp_path / "plain")
+    assert tiny.contents(out / "_model").keys() == tiny.contents(tmp_path / "plain").keys()  # safe to upload whole
+    assert torch.equal(tiny.logits(tiny.load(out / "_model")), tiny.logits(converted))
 
 
 class Shadows:
@@ -235,6 +242,35 @@ class Trap:
         return os.mkdir, (str(self.path),)
 
 
+def saved_again(folder, moment=torch.clone, **options):
+    shutil.rmtree(folder)
+    model = tiny.model()
+    states = {name: {"exp_avg": moment(p.detach())} for name, p in model.named_parameters()}
+    optimizer = {"state": states, "param_groups": [{"lr": 0.1, "params": list(states)}]}
+    dcp.save(
+        {"model": model.state_dict(), "optimizer": optimizer}, storage_writer=dcp.FileSystemWriter(folder, **options)
+    )
+
+
+def as_safetensors(folder):
+    saved_again(folder, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
+
+
+class Quantized(torch.Tensor):
+    """Stands for torchao's state."""
+
+
+def with_a_tensor_subclass(folder):
+    saved_again(folder, lambda tensor: tensor.clone().as_subclass(Quantized))
+
+
+def with_one_ranks_file_twice(folder):
+    weights = {name: Lazy.of(tensor) for name, tensor in tiny.model().state_dict().items()}
+    shutil.rmtree(folder)
+    write_sharded({"model": weights}, folder, Layout(set(), chunks=2))
+    shutil.copyfile(folder / "__0_0.distcp", folder / "__1_0.distcp")
+
+
 def with_torchtitans_names(folder):
     for path in folder.iterdir():
         path.unlink()
@@ -250,6 +286,9 @@ def with_torchtitans_names(folder):
         (lambda folder: (folder / ".metadata").write_bytes(pickle.dumps(Trap(folder / "sprung"))), "unsafe"),
         (lambda folder: torch.save(tiny.model().state_dict(), folder / "best.pt"), "several models"),
         (with_torchtitans_names, "torchtitan's"),
+        (as_safetensors, "is whole, but its tensors are stored as safetensors"),
+        (with_a_tensor_subclass, "is whole, but holds tensors of test_saves.Quantized.*--allow-state-loss"),
+        (with_one_ranks_file_twice, "__1_0.distcp is a copy of __0_0.distcp"),
     ],
 )
 def test_what_cannot_be_read_is_refused(tmp_path, convert, spoil, cause):

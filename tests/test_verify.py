@@ -9,6 +9,7 @@ import torch
 
 import qkconvert
 from qkconvert.engine.long_range import long_range_of
+from qkconvert.text.builtin import documents
 
 
 @pytest.fixture
@@ -69,20 +70,32 @@ def test_it_catches_norms_that_hide_under_their_epsilon(source_of, converted):
 
 
 def test_long_range_is_what_transformers_gives_at_those_positions(tmp_path, out):
-    source = tiny.save(tmp_path / "source", max_position_embeddings=64 + 34 * 200)
-    tiny.convert(source, out)
-    (tmp_path / "text.txt").write_text(tiny.TEXTS[0])
-    result = qkconvert.verify(source, out, data=tmp_path / "text.txt", tokens=64)
-    ids, positions = (
-        tiny.IDS[:1, :64],
-        torch.arange(64) + 200 * torch.tensor([0, 1, 4, 9, 15, 22, 32, 34]).repeat_interleave(8),
-    )
+    source = tiny.save(tmp_path / "source", max_position_embeddings=1536 + 6 * 1000)
+    report = tiny.convert(source, out)
+    ids = torch.tensor(tiny.tokenizer()("\n\n".join(documents("prose", held_out=True))).input_ids[:1536])[None]
+    positions = torch.arange(1536) + 1000 * torch.tensor([0, 1, 4, 6]).repeat_interleave(384)
     inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)}
     a, b = (tiny.load(folder)(ids, **inputs).logits.log_softmax(-1) for folder in (source, out))
-    assert result.fidelity.long_range.context == 6864
-    kl = (a.exp() * (a - b)).sum(-1)[0]
-    with_a_neighbour = [index for index in range(64) if index == 0 or index % 8]
-    assert result.fidelity.long_range.error == pytest.approx(kl[with_a_neighbour].mean().item(), rel=1e-3)
+    settled = [index for index in range(768, 1536) if index % 384 >= 32]
+    kl = (a.exp() * (a - b)).sum(-1)[0, settled].mean().item()
+    for result in (report, qkconvert.verify(source, out, tokens=64)):
+        assert result.fidelity.long_range.context == 7536
+        assert result.fidelity.long_range.error == pytest.approx(kl, rel=1e-3)
+
+
+@pytest.mark.parametrize("damage", ["a damaged copy", "another model's conversion"])
+def test_every_pair_is_judged_unless_the_limit_is_none(cli, source_of, converted, tmp_path, damage):
+    source = source_of()
+    if damage == "a damaged copy":
+        (converted / "qkconvert.json").unlink()
+        tiny.edit_tensors(converted, lambda stored: stored["model.norm.weight"].neg_())
+    else:
+        source = shutil.copytree(source, tmp_path / "other")
+        tiny.edit_tensors(source, lambda stored: [t.neg_() for n, t in stored.items() if "q_proj" in n or "lm_" in n])
+    code, _, stderr = cli("verify", source, converted, "--tokens", 256)
+    assert (code, "above the limit of 0.05" in stderr) == (3, True)
+    code, stdout, _ = cli("verify", source, converted, "--tokens", 256, "--max-kl", "none")
+    assert (code, stdout.splitlines()[-1][:10]) == (0, "Not judged")
 
 
 def test_short_rows_of_data_leave_the_long_range_text_as_it_is(tmp_path):
@@ -94,7 +107,7 @@ def test_short_rows_of_data_leave_the_long_range_text_as_it_is(tmp_path):
         for name, data in (("plain", None), ("with-data", tmp_path / "rows.jsonl")):
             tiny.convert(source, tmp_path / name, data=data)
             spread.append(judged.call_args.args[0].window.ids)
-    assert len(spread[0]) == 256
+    assert len(spread[0]) == 1536
     assert torch.equal(*spread)
 
 
@@ -128,7 +141,7 @@ def test_a_trained_model_is_measured_and_its_changes_named(source_of, converted_
     for before in (source_of(), converted_of()):
         result = compared(before, out, tmp_path)
         assert result.kl == pytest.approx(tiny.kl(tiny.load(before), model, tiny.IDS[:1]), rel=1e-3)
-        assert (result.kl > 0.002, result.passed, "pad_token_id" in result.changed_settings) == (True, None, True)
+        assert (result.kl > 0.002, result.passed, "pad_token_id" in result.changed_settings) == (True, False, True)
     assert result.changed_tensors == ["model.layers.1.mlp.up_proj.weight"]
     code, stdout, _ = cli("verify", converted_of(), out, "--tokens", 64)
     assert (code, "1 changed: model.layers.*.mlp.up_proj.weight" in stdout, "Not judged" in stdout) == (0, True, True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import resuming
 import tiny
 import torch
 import transformers
@@ -194,8 +195,48 @@ def test_earlier_checkpoints_are_kept_and_the_best_is_never_the_sources(tmp_path
     trainer.train()
     assert_same_weights(trainer.model, tiny.load(tmp_path / "checkpoint-4"))
     assert not (tmp_path / "checkpoint-2").exists()
-    assert type(tiny.load(tmp_path / "before-rescue/checkpoint-2")) is transformers.LlamaForCausalLM
-    assert (tmp_path / "before-rescue/checkpoint-2/optimizer.pt").exists()
+    assert type(tiny.load(tmp_path / "_before-rescue/checkpoint-2")) is transformers.LlamaForCausalLM
+    assert (tmp_path / "_before-rescue/checkpoint-2/optimizer.pt").exists()
+
+
+def test_kept_checkpoints_are_not_pushed_and_outlast_a_run_that_is_rolled_back(tmp_path):
+    first = run(tmp_path, explosions=(5,), save_total_limit=2, max_steps=10)
+    assert (rescues(first), first.args.save_total_limit, resuming.pushed(tmp_path)) == ([6], 2, [])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["_before-rescue", "checkpoint-10", "checkpoint-8"]
+    kept = tiny.contents(tmp_path / "_before-rescue")
+    assert {name.partition("/")[0] for name in kept} == {"checkpoint-2", "checkpoint-4"}
+    assert all(path.stat().st_nlink == 1 for path in tmp_path.rglob("*") if path.is_file())
+
+    run(tmp_path, explosions=(5,), save_total_limit=1, resume=str(tmp_path / "_before-rescue/checkpoint-2"))
+    assert kept.items() <= tiny.contents(tmp_path / "_before-rescue").items()
+
+
+def test_a_restart_goes_on_keeping_them(tmp_path):
+    run(tmp_path, save_total_limit=3, max_steps=5)
+    assert (tmp_path / "checkpoint-2").exists()
+    run(tmp_path, save_total_limit=3, resume=True)
+    assert type(tiny.load(tmp_path / "_before-rescue/checkpoint-2")) is transformers.LlamaForCausalLM
+
+
+def born_hot():
+    model = calm()
+    explode(model, 60)
+    return model
+
+
+def test_a_model_that_came_with_high_logits_is_rescued_only_if_they_grow(tmp_path, capsys):
+    stable = run(tmp_path, born_hot(), explosions=(), max_steps=4)
+    assert min(resuming.logged(stable, "attention/max_centred_logit")) > 200
+    assert "rescued only if they double" in capsys.readouterr().err
+    restarted = run(tmp_path, born_hot(), explosions=(7,), max_steps=10, resume=True)
+    assert rescues(restarted) == [8]
+
+
+def test_a_run_that_resumes_already_exploded_is_rescued(tmp_path):
+    unwatched = script(tmp_path, born_hot(), explosions=(), max_steps=2)
+    unwatched.remove_callback(qkconvert.LogitWatch)
+    unwatched.train()
+    assert rescues(run(tmp_path, explosions=(), max_steps=6, resume=True)) == [4]
 
 
 @pytest.mark.parametrize("tokenizer", [None, tiny.tokenizer()], ids=["ids-alone", "tokenizer"])
@@ -268,7 +309,9 @@ def test_under_ddp(tmp_path):
     on_two_processes("ddp", tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("sharding", ["FULL_STATE_DICT", "SHARDED_STATE_DICT", "zero2", "zero3"])
+SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("FULL_STATE_DICT", "zero2", "zero3")]
+
+
+@pytest.mark.parametrize("sharding", ["SHARDED_STATE_DICT", *SLOW])
 def test_a_sharded_run_needs_only_its_restart(tmp_path, sharding):
     on_two_processes(sharding, tmp_path)

@@ -12,17 +12,12 @@ _PROBE = "It'S 12345.\n\n  (Done)_twice\r\n"
 
 
 def export_features_of(checkpoint: Checkpoint) -> ExportFeatures:
-    backend = getattr(checkpoint.tokenizer, "backend_tokenizer", None)
-    has_file = "tokenizer.model" in checkpoint.tokenizer_location.sizes
-    is_sentencepiece = getattr(backend.model, "byte_fallback", False) if backend else has_file
-    qwens = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
-    return ExportFeatures(
-        stores_output_bias=checkpoint.stores_output_bias,
-        splits_like_qwen=bool(backend and backend.pre_tokenizer and _cuts(backend.pre_tokenizer) == _cuts(qwens)),
-        is_sentencepiece=is_sentencepiece,
-        has_sentencepiece_file=has_file,
-        marks_first_word="".join(checkpoint.tokenizer.tokenize("a")).startswith("▁"),
-    )
+    return ExportFeatures(checkpoint.stores_output_bias, splits_like_qwen(checkpoint.tokenizer))
+
+
+def splits_like_qwen(tokenizer: Any) -> bool:
+    own = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
+    return own is not None and _cuts(own) == _cuts(pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated"))
 
 
 def _cuts(pre_tokenizer: Any) -> list[tuple[int, int]]:

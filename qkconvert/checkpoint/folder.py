@@ -18,7 +18,13 @@ from ..families.architecture import Architecture
 from ..families.family import RawConfig
 from ..families.loading import has_stock_config
 from ..families.names import is_output_bias
-from ..families.refusals import refuse_absent, refuse_unconvertible, text_type, without_quantization
+from ..families.refusals import (
+    refuse_absent,
+    refuse_dropped_norms,
+    refuse_unconvertible,
+    text_type,
+    without_quantization,
+)
 from ..families.table import TARGETS
 from ..files import read_json
 from ..results.record import RECORD_FILE, Report, Source, read_record
@@ -359,6 +365,7 @@ def _fallback(model: Name) -> Location:
 def _check_role(raw: RawConfig, name: str, role: Role) -> None:
     is_target = text_type(raw, name) in TARGETS
     refuse_absent(raw["model_type"])
+    refuse_dropped_norms(raw, name)
     if role == "converted" and not is_target:
         raise InputError(f"{name} is not a converted model.", "Pass a folder that qkconvert wrote.")
     if role == "source" or (not is_target and (role == "either" or not has_stock_config(raw))):

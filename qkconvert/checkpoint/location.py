@@ -1,11 +1,12 @@
 """Where a model's files are: a folder, or a hub repository that is fetched one file at a time."""
 
 import errno
+import filecmp
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..progress import warn
 
 _DEPTH = 2  # levels of subfolders that are listed
 _MAX_ENTRIES = 20_000  # a subfolder with more holds data or logs, not a part of the model
+_TAIL_BYTES = 2**16
 _PASSING_FAULTS = (429, 500, 502, 503, 504)
 _RETRY_PAUSES_S = (1, 4)
 _SMALL_FILES = ["adapter_config.json", "tokenizer*.json"]
@@ -74,6 +76,17 @@ class Location:
         self.fetch(file)
         return self._stamps[file]
 
+    def refuse_copies(self, files: Iterable[str]) -> None:
+        """For files that each hold one rank's own part. Nothing in them says whose, and any would load as another's."""
+        seen: dict[tuple[int, int], str] = {}
+        for file in files:
+            with self.fetch(file).open("rb") as stream:
+                stream.seek(max(0, self.sizes[file] - _TAIL_BYTES))
+                twin = seen.setdefault((self.sizes[file], hash(stream.read())), file)
+            if twin != file and filecmp.cmp(self.fetch(twin), self.fetch(file), shallow=False):
+                cause = f"In {self.name}, {file} is a copy of {twin}, and not its own rank's part."
+                raise InputError(cause, "Copy each rank's file from its own node, or use an earlier checkpoint.")
+
     def check_unchanged(self) -> None:
         for file in list(self._stamps):
             self.fetch(file)
@@ -112,6 +125,25 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
         nearby = [f"{path.parent}/{entry.name}" for entry in _entries(path.parent)]
         cause = f"There is no folder {name} in {Path.cwd()}. {did_you_mean(name, nearby)}"
         raise MachineError(f"{cause}As a hub id, it failed too:", str(error)) from error
+
+
+class Deleted(MachineError):
+    """A trainer has removed a checkpoint that was being read."""
+
+
+@contextmanager
+def watching(*models: str | os.PathLike[str]) -> Iterator[None]:
+    """Whatever goes wrong in the block, say so if the cause is that files of these folders have gone meanwhile."""
+    folders = [Path(path) for path in map(os.path.expanduser, models) if path and os.path.isdir(path)]  # noqa: PTH112
+    listed = [(folder, folder / file) for folder in folders for file in ("", *_list_folder(folder))]
+    try:
+        yield
+    except Exception as error:
+        gone = next((folder for folder, path in listed if not os.path.lexists(path)), None)
+        if gone is None:
+            raise
+        remedy = "Run it again on a checkpoint that is still there. Stop the trainer first, or pass a copy."
+        raise Deleted(f"{gone} was deleted while it was being read, as save_total_limit does.", remedy) from error
 
 
 def is_repo_id(name: str) -> bool:

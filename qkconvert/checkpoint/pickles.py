@@ -8,9 +8,9 @@ import io
 import os
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,6 +40,7 @@ STORAGE_CLASSES = {
 UNTYPED_STORAGE = Global("torch.storage", "UntypedStorage")  # for the newer dtypes
 ZIP_HEADER = struct.Struct("<26xHH")  # a member's local header, which ends with the lengths of its name and extra field
 _STORAGE_DTYPES = {str(named): dtype for dtype, named in STORAGE_CLASSES.items()} | {str(UNTYPED_STORAGE): torch.uint8}
+_RESTORE = "Restore the file, or use an earlier checkpoint."
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 
 
@@ -51,9 +52,11 @@ def read_pickle(path: Path, start: int = 0, length: int | None = None) -> Any:
     """The object that was saved. `start` and `length` pick one torch.save out of a file that holds several."""
     try:
         return _Reader(path, start, length).read()
+    except InputError:
+        raise
     except Exception as error:  # unpickling can raise anything
         cause = f"{path} is truncated or damaged: {first_line(error)}."
-        raise InputError(cause, "Restore the file, or use an earlier checkpoint.") from error
+        raise InputError(cause, _RESTORE) from error
 
 
 @dataclass
@@ -62,6 +65,7 @@ class _Stored:
 
     storage: Storage
     offset: int = -1  # the older format tells this only after the pickle
+    crc: int = 0  # of its bytes, until they have been checked. The older format has none
 
 
 class _Reader:
@@ -91,11 +95,19 @@ class _Reader:
         if "byteorder" in members and seek("byteorder") and file.read(3) == b"big":
             raise ValueError("it is big-endian")
         seek("data.pkl")
-        content = self._unpickle(file)
+        pickled = file.read(members["data.pkl"].file_size)
+        if members["data.pkl"].CRC not in (0, zlib.crc32(pickled)):  # torch can be told to write none
+            raise ValueError("it fails its own checksum")
+        content = self._unpickle(io.BytesIO(pickled))
         for key, stored in self._stored.items():
             stored.offset = seek(f"data/{key}")
-            if members[f"data/{key}"].file_size < stored.storage.nbytes:
+            member = members[f"data/{key}"]
+            if member.file_size < stored.storage.nbytes:
                 raise ValueError("a tensor is cut short")
+            stored.crc = member.CRC if member.file_size == stored.storage.nbytes else 0
+        if self._end - self._start <= PIECE_BYTES:  # a small file may be copied, with no tensor ever read
+            for key in self._stored:
+                self._check(key)
         return content
 
     def _read_old_format(self, file: IO[bytes]) -> Any:
@@ -155,22 +167,49 @@ class _Reader:
         return self._tensor(storage, offset, shape, stride, dtype)
 
     def _view(self, key: str, offset: int, shape: torch.Size, dtype: torch.dtype) -> Lazy:
+        """No bytes are passed on unchecked, since the writer would give them a good checksum."""
+        first_byte = offset * dtype.itemsize
+
         def stream(start: int, stop: int) -> Iterator[Tensor]:
-            step = PIECE_BYTES // dtype.itemsize
-            for first in range(start, stop, step):
-                yield self._load(key, offset + first, torch.Size([min(step, stop - first)]), dtype)
+            first, last = (first_byte + index * dtype.itemsize for index in (start, stop))
+            return (piece.view(dtype) for piece in self._checked_pieces(key, first, last, PIECE_BYTES))
 
-        return Lazy(shape, dtype, partial(self._load, key, offset, shape, dtype), stream)
+        def load() -> Tensor:
+            nbytes = shape.numel() * dtype.itemsize
+            if not nbytes:
+                return torch.empty(shape, dtype=dtype)
+            (whole,) = self._checked_pieces(key, first_byte, first_byte + nbytes, nbytes)
+            return whole.view(dtype).view(shape)
 
-    def _load(self, key: str, offset: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype)
+        return Lazy(shape, dtype, load, stream)
+
+    def _check(self, key: str) -> None:
+        for _ in self._checked_pieces(key, 0, self._stored[key].storage.nbytes, PIECE_BYTES):
+            pass
+
+    def _checked_pieces(self, key: str, start: int, stop: int, step: int) -> Iterator[Tensor]:
+        """A storage that is read whole is checked on the way, before its last piece. Any other is checked first."""
+        stored, crc = self._stored[key], 0
+        if stored.crc and stop - start < stored.storage.nbytes:
+            self._check(key)
+        expected = stored.crc
+        for first in range(start, stop, step):
+            piece = self._read_bytes(stored.offset + first, min(step, stop - first))
+            crc = zlib.crc32(bytes_of(piece), crc) if expected else 0
+            if first + step >= stop:
+                if crc != expected:
+                    raise InputError(f"{self._path} is damaged: a tensor fails its own checksum.", _RESTORE)
+                stored.crc = 0
+            yield piece
+
+    def _read_bytes(self, position: int, count: int) -> Tensor:
+        piece = torch.empty(count, dtype=torch.uint8)
         with self._path.open("rb") as file:
-            file.seek(self._stored[key].offset + offset * dtype.itemsize)
-            count = file.readinto(bytes_of(tensor))
-            if count != tensor.nbytes or _stamp(os.fstat(file.fileno())) != self._stamp:
+            file.seek(position)
+            if file.readinto(bytes_of(piece)) != count or _stamp(os.fstat(file.fileno())) != self._stamp:
                 cause = f"{self._path} changed while it was being read."
                 raise InputError(cause, "Wait until it has been saved, or use a copy.")
-        return tensor
+        return piece
 
 
 class _Window(io.RawIOBase):

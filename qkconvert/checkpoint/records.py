@@ -35,7 +35,7 @@ class Record:
     @property
     def kind(self) -> str:
         """The full name of the object's class, such as "argparse.Namespace"."""
-        return str(self.args[1] if self._is_tensor else self.maker)
+        return str(self.args[1] if self.is_tensor else self.maker)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -56,15 +56,15 @@ class Record:
                 part = {key: changes.get(key, value) for key, value in part.items()}
             parts.append(part)
         state = tuple(parts) if isinstance(self._state, tuple) else parts[0]
-        return replace(self, args=(*self.args[:3], state)) if self._is_tensor else replace(self, state=state)
+        return replace(self, args=(*self.args[:3], state)) if self.is_tensor else replace(self, state=state)
 
     @property
-    def _is_tensor(self) -> bool:
+    def is_tensor(self) -> bool:
         return str(self.maker) == TENSOR_SUBCLASS
 
     @property
     def _state(self) -> Any:
-        return self.args[3] if self._is_tensor else self.state
+        return self.args[3] if self.is_tensor else self.state
 
     def _state_parts(self) -> tuple[Any, ...]:
         return self._state if isinstance(self._state, tuple) else (self._state,)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Container, Mapping
 
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
-from ..families.names import is_output_bias, is_projection_weight
-from ..families.refusals import UNQUANTIZED
+from ..families.names import is_gain, is_output_bias, is_projection_weight
+from ..families.refusals import UNQUANTIZED, dropped_norms
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE
 from .weights import FLOATS, Entry
@@ -68,6 +68,8 @@ def check_tensors(name: str, architecture: Architecture, stored: Mapping[str, En
             raise InputError(f"{name} is quantized ({entry.key}).", UNQUANTIZED)
         if key not in expected and re.search(r"\.(q|k)_(layer)?norm\.", key):
             raise InputError(f"{name} already has QK-norm ({entry.key}).", "Train it as it is.")
+    if hasattr(architecture.config, "qk_norm_ballast") and not any(map(is_gain, stored)):
+        raise dropped_norms(name)
     _check_head(name, architecture, stored)
     for key, shape in expected.items():
         if key not in stored:

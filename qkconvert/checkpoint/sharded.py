@@ -17,6 +17,7 @@ from ..errors import InputError, first_line
 from .lazy import Lazy
 from .location import Location
 from .pickles import read_pickle
+from .records import Record
 
 Keys = tuple[Any, ...]  # the way to a value in nested dicts and lists, such as ("optimizer", "param_groups", 0)
 
@@ -66,6 +67,8 @@ def read_sharded(location: Location, metadata_file: str) -> Sharded:
     folder = PurePosixPath(metadata_file).parent
     try:
         return _Folder(location, folder).read()
+    except InputError:
+        raise
     except Exception as error:  # unpickling can raise anything
         cause = f"Can't read the distributed checkpoint {location.folder / folder}: {first_line(error)}."
         raise InputError(cause, GATHER_NODES) from error
@@ -83,10 +86,15 @@ class _Folder:
         for index, place in metadata.storage_data.items():
             self._check(place)
             places[index.fqn][index.offset] = place
+        self._location.refuse_copies(sorted(self._files))
+
         keys = {name: tuple((metadata.planner_data or {}).get(name, [name])) for name in places}
         values = {}
         for name, entry in metadata.state_dict_metadata.items():
             values[keys[name]] = self._value(name, entry, places[name])
+        for name in _largest_of_each_state(metadata.state_dict_metadata, keys):
+            if isinstance(piece := self._piece(next(iter(places[name].values()))), Record):
+                values[keys[name]] = piece  # a tensor subclass, such as torchao's, of which the metadata says nothing
         layout = Layout(set(values), max(map(len, places.values()), default=1))
         return Sharded(_nested(values), layout, sorted(self._files))
 
@@ -108,6 +116,10 @@ class _Folder:
         chunks = [chunk for chunk in entry.chunks if math.prod(chunk.sizes) and chunk.offsets in places]
         if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(entry.size):
             raise ValueError(f"the pieces of {name} don't add up to the whole")
+        width = entry.properties.dtype.itemsize
+        if all(places[chunk.offsets].length == width * math.prod(chunk.sizes) for chunk in chunks) and chunks:
+            cause = f"{self._location.folder / self._folder} is whole, but its tensors are stored as safetensors."
+            raise InputError(cause, "Load it in your script, and save it again without serialization_format.")
         if all(chunk.sizes[1:] == entry.size[1:] for chunk in chunks):
             return Lazy.streamed(entry.size, entry.properties.dtype, partial(self._stream_rows, chunks, places))
         return Lazy(entry.size, entry.properties.dtype, partial(self._join, entry, chunks, places))
@@ -131,6 +143,9 @@ class _Folder:
     def _chunk(self, chunk: Any, places: dict[Any, Any]) -> Lazy:
         place = places[chunk.offsets]
         piece = self._piece(place)
+        if isinstance(piece, Record):
+            cause = f"{place.relative_path} in {self._location.name} is whole, but holds tensors of {piece.kind}."
+            raise InputError(cause, "Load it in your script, and save it again with plain tensors.")
         if not isinstance(piece, Lazy) or piece.shape != chunk.sizes:
             cause = f"{place.relative_path} in {self._location.name} is not what its {METADATA_FILE} describes."
             raise InputError(cause, GATHER_NODES)
@@ -138,6 +153,13 @@ class _Folder:
 
     def _piece(self, place: Any) -> Any:
         return read_pickle(self._location.fetch(str(self._folder / place.relative_path)), place.offset, place.length)
+
+
+def _largest_of_each_state(entries: dict[str, Any], keys: dict[str, Keys]) -> list[str]:
+    """One exp_avg, one exp_avg_sq and so on. An optimizer that quantizes any state does so to its largest."""
+    states = [name for name, entry in entries.items() if "state" in keys[name] and getattr(entry, "chunks", None)]
+    states.sort(key=lambda name: math.prod(entries[name].size))
+    return list({keys[name][-1]: name for name in states}.values())
 
 
 def _nested(values: dict[Keys, Any]) -> Any:

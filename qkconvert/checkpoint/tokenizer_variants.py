@@ -16,6 +16,7 @@ from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from ..families.loading import has_llama_tokenizer_in_4
 from ..files import read_json
+from .mistral_regex import has_wrong_regex, mend_regex
 from .tokenizer_probes import first_difference, probe_texts
 
 SETTINGS_FILE = "tokenizer_config.json"
@@ -68,6 +69,10 @@ class TokenizerVariants:
         return str(self.in_5.init_kwargs.get("padding_side", self.named_class.padding_side))
 
     @property
+    def has_mistrals_wrong_regex(self) -> bool:
+        return has_wrong_regex(getattr(self.in_5, "backend_tokenizer", None))
+
+    @property
     def has_own_code(self) -> bool:
         return type(self.in_5).__module__.startswith("transformers_modules")
 
@@ -75,7 +80,10 @@ class TokenizerVariants:
         if (folder / "tokenizer.json").exists():
             tokens = self._named_tokens(Tokenizer.from_file(str(folder / "tokenizer.json")))
             fix_regex = bool(read_settings(folder).get("fix_mistral_regex"))
-            return TokenizersBackend.from_pretrained(folder, fix_mistral_regex=fix_regex, **tokens)
+            defined = TokenizersBackend.from_pretrained(folder, fix_mistral_regex=fix_regex, **tokens)
+            if self.has_mistrals_wrong_regex:
+                mend_regex(defined.backend_tokenizer)
+            return defined
         if self.named_class in (type(self.in_5), TokenizersBackend):
             return self.in_5
         named: PreTrainedTokenizerBase = self.named_class.from_pretrained(folder)  # the model's type overruled it
@@ -106,7 +114,7 @@ class TokenizerVariants:
 
     def _only_cuts_differ(self) -> bool:
         """Whether the files ask for a byte-level class that spells the same bytes with the same vocabulary."""
-        if self.named_class not in _BYTE_LEVEL_CLASSES or type(self.in_5) not in _BYTE_LEVEL_CLASSES:
+        if {self.named_class, type(self.in_5)} - {*_BYTE_LEVEL_CLASSES} or self.has_mistrals_wrong_regex:
             return False
         texts = [unicodedata.normalize("NFC", text) for text in probe_texts(self.defined)]  # as Qwen's class does
         one, other = (

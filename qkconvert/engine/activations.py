@@ -44,7 +44,8 @@ class Activations:
     def advance(self, layer: Layer, observe: Observer | None = None) -> None:
         finite = []
         for batch in self.batches:
-            output = layer(self.read_batch(batch), self.call(batch.start, layer), observe)
+            is_real = not self.windows[batch.start].positions  # logits across a gap are like none in real text
+            output = layer(self.read_batch(batch), self.call(batch.start, layer), observe if is_real else None)
             finite.append(output.sum(-1, dtype=torch.float32).isfinite().all())
             self.store.write(self._span(batch), output.flatten(0, 1))
         if not torch.stack(finite).all():

@@ -20,7 +20,9 @@ from ..families.translation import bias_key, converted_fields, translate
 from ..options import TextOptions
 from ..results.base import Result
 from ..results.record import MEASURES, Ballast, Checked, LayerCooling
-from ..text.windows import Window
+from ..text.builtin import long_held_out_window
+from ..text.selection import LONG_RANGE_TOKENS
+from ..text.windows import Packer, Window
 from .model import Layer, Model
 from .readout import Scores
 from .selfcheck import LayerCheck, SelfCheck
@@ -143,7 +145,8 @@ def compare(
 ) -> tuple[Checked, list[Scores]]:
     before, after = (Model(checkpoint.architecture, checkpoint.tensors, device) for checkpoint in (source, converted))
     walk, recorded = Walk("Checking layers", before, scratch), recorded_cooling(converted)
-    check = SelfCheck(walk, windows, after, may_cool=recorded is not None)
+    long_text = long_held_out_window(Packer(source.tokenizer, source.architecture.text.vocab_size), LONG_RANGE_TOKENS)
+    check = SelfCheck(walk, windows, long_text, after, may_cool=recorded is not None)
 
     def visit(layer: Layer) -> LayerCheck:
         cooling = (recorded and recorded.layers.get(layer.index)) or LayerCooling()

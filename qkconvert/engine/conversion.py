@@ -117,7 +117,9 @@ class Conversion:
         self._calibration = self._walk.add_activations("calibration", corpus.windows)
         special_ids = torch.tensor(corpus.special_ids, dtype=torch.long)
         self._weights = [token_weights(window, special_ids).to(source.device) for window in corpus.windows]
-        self._check = SelfCheck(self._walk, corpus.held_out, self._target, may_cool=self._cap is not None)
+        self._check = SelfCheck(
+            self._walk, corpus.held_out, corpus.long_text, self._target, may_cool=self._cap is not None
+        )
 
     def run(self, origin: Source, added_bias: AddedBias | None) -> Converted:
         with self._overlap:

@@ -48,7 +48,7 @@ class Reverting:
         self._calibration = self._walk.add_activations("calibration", corpus.windows)
         special_ids = torch.tensor(corpus.special_ids, dtype=torch.long)
         self._weights = [token_weights(window, special_ids).to(model.device) for window in corpus.windows]
-        self._check = SelfCheck(self._walk, corpus.held_out, self._plain, may_cool=False)
+        self._check = SelfCheck(self._walk, corpus.held_out, corpus.long_text, self._plain, may_cool=False)
 
     def run(self) -> Reverted:
         layers = self._walk.run(self._revert_layer, journal=TypeAdapter(list[RevertedLayer]))

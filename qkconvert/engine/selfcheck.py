@@ -36,8 +36,10 @@ class Findings(NamedTuple):
 class SelfCheck:
     """Call `step` on each layer of the walk, then the rest. The reference is the source, with any cooling applied."""
 
-    def __init__(self, walk: Walk, windows: Sequence[Window], converted: Model, may_cool: bool) -> None:
-        windows = [*windows, spread_window(windows, walk.model.architecture)]
+    def __init__(
+        self, walk: Walk, windows: Sequence[Window], long_text: Window, converted: Model, may_cool: bool
+    ) -> None:
+        windows = [*windows, spread_window(long_text, walk.model.architecture)]
         self.reference = walk.add_activations("reference", windows)
         self.converted = walk.add_activations("converted", windows, converted)
         self._uncooled = walk.add_activations("uncooled", windows) if may_cool else None
@@ -117,9 +119,7 @@ def fidelity_of(scores: list[Scores], from_uncooled: list[Scores], readout: str)
 def advance_to_peak(activations: Activations, layer: Layer) -> float:
     peaks: list[Tensor] = []
     activations.advance(layer, lambda inputs: peaks.append(inputs.peak()))
-    # The long-range window is unlike any real text, so its logits would only flatter the ceiling.
-    plain = [peak for peak, window in zip(peaks, activations.windows, strict=True) if not window.positions]
-    return torch.stack(plain).max().item()
+    return torch.stack(peaks).max().item()
 
 
 def _with_larger_q_and_k(layer: Layer) -> Layer:

@@ -4,6 +4,7 @@ import transformers
 
 from ..errors import InputError
 from .family import RawConfig
+from .stops import is_stop
 from .table import SOURCES, TARGETS
 from .vision_language import OURS, VISION_LANGUAGE_MODELS
 
@@ -49,6 +50,21 @@ def refuse_unconvertible(raw: RawConfig, name: str) -> None:
         raise InputError(f"{name} sets is_causal to false.", "Pass a model with causal attention.")
 
 
+def refuse_dropped_norms(raw: RawConfig, name: str) -> None:
+    """A class without QK-norm keeps our notes, in the config that it saves."""
+    if "qk_norm_ballast" in raw and text_type(raw, name) not in TARGETS:
+        raise dropped_norms(name)
+
+
+def dropped_norms(name: str) -> InputError:
+    return InputError(
+        f"{name} is a converted model that was trained or saved without its norms: a class that has none loaded it, "
+        "such as its source's. Its q and k mean nothing without them.",
+        "Train again from the converted model, and load that with AutoModelForCausalLM or the Auto class of its task. "
+        "In axolotl, delete model_type from the YAML.",
+    )
+
+
 def refuse_absent(model_type: str) -> None:
     """Raises if it is a family of ours for which the installed transformers has no class."""
     family = (
@@ -64,7 +80,7 @@ def refuse_absent(model_type: str) -> None:
 
 def without_quantization(raw: RawConfig, name: str) -> RawConfig:
     """Merging after QLoRA leaves the settings behind. For these methods, the tensors will show if they still hold."""
-    key = next((key for key in _QUANTIZATION_KEYS if raw.get(key)), None)
+    key = next((key for key in _QUANTIZATION_KEYS if raw.get(key) and not is_stop(key, raw[key])), None)
     if key is None:
         return raw
     method = raw[key].get("quant_method") if isinstance(raw[key], dict) else None

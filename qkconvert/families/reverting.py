@@ -10,24 +10,18 @@ from .architecture import Architecture
 from .family import NoTargetError, RawConfig
 from .folded import FOLDED
 from .loading import load_config
-from .runtimes import GGUF_STOP_KEY
+from .source_note import portable, rope_for_transformers_4
+from .stops import GGUF_KEY, VLLM_KEY
 from .table import SOURCES
-from .translation import SOURCE_KEY, converted_fields, portable, rope_for_transformers_4, translate
+from .translation import converted_fields, translate
 from .vision_language import OURS
 
 _ROPE_KEYS = ("rope_parameters", "rope_theta", "rope_scaling", "partial_rotary_factor")
 # What names the converted class or its files, or follows from other keys.
-_NOT_CARRIED = {"model_type", "architectures", "auto_map", "dtype", "transformers_version", GGUF_STOP_KEY}
+_NOT_CARRIED = {"model_type", "architectures", "auto_map", "dtype", "transformers_version", GGUF_KEY, VLLM_KEY}
 _NOTE_PREFIXES = ("_", "qk_norm_")
 _MIXTRAL_EXPERT = re.compile(r"(?<=\.experts\.)(?P<expert>\d+)\.(?P<matrix>\w+)_proj\.")  # "mlp.experts.3.up_proj."
 _MIXTRAL_MATRICES = {"gate": "w1", "down": "w2", "up": "w3"}
-
-
-def noted_source(raw: RawConfig) -> RawConfig | None:
-    """The source's config, if the conversion left it in this one."""
-    note = raw.get(SOURCE_KEY) or (raw.get("text_config") or {}).get(SOURCE_KEY)
-    config = note.get("config") if isinstance(note, dict) else None
-    return config if isinstance(config, dict) and isinstance(config.get("model_type"), str) else None
 
 
 def implied_source(model: Architecture, model_type: str) -> RawConfig | None:

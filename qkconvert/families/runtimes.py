@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .family import RawConfig
+from .stops import gguf_stop, vllm_stop, without_stops
 
 RUNTIMES = ("transformers", "vLLM", "SGLang", "llama.cpp", "Ollama", "mlx-lm")
 _OTHERS = RUNTIMES[1:]
 _GGUF = ("llama.cpp", "Ollama")
+_SERVERS = ("vLLM", "SGLang")
 _NEVER_RUN = ("SGLang",)  # its verdicts come from its source code
-_AFTER_REVERT = ", except after `qkconvert revert`"
-_IN_VLLM = ", unless it is given --model-impl transformers"
 # llama.cpp reads these kinds of RoPE scaling for their sources, and ignores them in every class with QK-norm.
 _LOST_IN_GGUF = ("llama3", "longrope")
-# Its converter takes the architecture from this key, if there is one, and prints one that it doesn't know.
-GGUF_STOP_KEY = "lm_config"
 
 
 class _Problem(NamedTuple):
@@ -29,33 +27,45 @@ class ExportFeatures:
 
     stores_output_bias: bool
     splits_like_qwen: bool  # into the pieces within which tokens merge
-    is_sentencepiece: bool
-    has_sentencepiece_file: bool
-    marks_first_word: bool  # as if a space came before the text
 
 
 def runtime_problems(config: RawConfig, features: ExportFeatures) -> dict[str, list[str]]:
     """For each runtime, what it gets wrong with this converted config. The list is empty if no fault is known."""
-    found = list(_of_class(config))
-    if not found:
-        found = [*_of_weights(config, features), *_of_window(config), *_of_text(config, features)]
-    if "auto_map" not in config:
-        found = [*_of_rope(config), *found]
-    by_runtime: dict[str, list[str]] = {runtime: [] for runtime in RUNTIMES}
-    for problem in found:
-        for runtime in problem.runtimes:
-            by_runtime[runtime].append(problem.what)
-    return by_runtime
+    found = list(_of_class(config)) or [*_of_weights(config, features), *_of_window(config)]
+    found += _of_rope(config) if "auto_map" not in config else ()
+    stopped = {runtime: lost for runtimes, lost in _silent_losses(config, features).items() for runtime in runtimes}
+    return {
+        runtime: [f"is stopped from losing {stopped[runtime]}"]
+        if runtime in stopped
+        else [problem.what for problem in found if runtime in problem.runtimes]
+        for runtime in RUNTIMES
+    }
 
 
-def with_gguf_stop(config: RawConfig) -> RawConfig:
-    """The config, with a key that stops llama.cpp's converter if the exported model would be silently wrong."""
-    rope_type = _rope_type(config)
-    if rope_type not in _LOST_IN_GGUF or "auto_map" in config:
-        return config
-    route = "Run `qkconvert revert MODEL --out DIR`, and export DIR"
-    reason = f"with {rope_type} RoPE scaling and QK-norm would give wrong results in llama.cpp. {route}."
-    return config | {GGUF_STOP_KEY: {"architectures": [f"{reason} Exporting it directly"]}}  # " is not supported"
+def with_stops(config: RawConfig, features: ExportFeatures) -> RawConfig:
+    """The config, with a key that stops each runtime which would be silently wrong where its source's is right."""
+    config, losses = without_stops(config), _silent_losses(config, features)
+    if _GGUF in losses:
+        config |= gguf_stop(f"with QK-norm would lose {losses[_GGUF]} as GGUF")
+    if _SERVERS in losses:
+        config |= vllm_stop(f"with QK-norm this server would lose {losses[_SERVERS]}")
+    return config
+
+
+def _silent_losses(config: RawConfig, features: ExportFeatures) -> dict[tuple[str, ...], str]:
+    """By the runtimes that one key stops. Ollama takes the file that llama.cpp exports."""
+    losses: dict[tuple[str, ...], str] = {}
+    if "auto_map" in config:  # none of them has the class
+        return losses
+    if (rope_type := _rope_type(config)) in _LOST_IN_GGUF:
+        losses[_GGUF] = f"its {rope_type} RoPE scaling"
+    elif not features.splits_like_qwen:
+        losses[_GGUF] = "its tokenizer's rules in Ollama"
+    if _only_some_slide(config.get("text_config") or config):
+        losses[_SERVERS] = "a sliding window that only some layers have"
+    elif features.stores_output_bias:
+        losses[_SERVERS] = "its o_proj.bias"
+    return losses
 
 
 def _of_class(config: RawConfig) -> Iterator[_Problem]:
@@ -74,7 +84,6 @@ def _of_weights(config: RawConfig, features: ExportFeatures) -> Iterator[_Proble
     if config.get("attention_bias"):
         yield _Problem("fails to load attention biases", ("mlx-lm",))
     if features.stores_output_bias:
-        yield _Problem(f"silently drops o_proj.bias{_IN_VLLM}", ("vLLM",))
         yield _Problem("fails to load o_proj.bias", ("llama.cpp",))
     if features.stores_output_bias or _has_experts(config):
         yield _Problem("is unchecked with experts or an o_proj.bias", ("Ollama",))
@@ -84,39 +93,16 @@ def _of_weights(config: RawConfig, features: ExportFeatures) -> Iterator[_Proble
 
 def _of_rope(config: RawConfig) -> Iterator[_Problem]:
     rope_type = _rope_type(config)
-    if rope_type in _LOST_IN_GGUF:
-        yield _Problem(f"can't export {rope_type} RoPE scaling{_AFTER_REVERT}", ("llama.cpp",))
-        yield _Problem(f"can't load {rope_type} RoPE scaling{_AFTER_REVERT}", ("Ollama",))
     if rope_type == "llama3" and _has_experts(config):
         yield _Problem("silently ignores llama3 RoPE scaling", ("mlx-lm",))
     if rope_type not in ("default", "llama3"):
-        others = tuple(runtime for runtime in _OTHERS if rope_type not in _LOST_IN_GGUF or runtime not in _GGUF)
-        yield _Problem(f"is unchecked with {rope_type} RoPE scaling", others)
+        yield _Problem(f"is unchecked with {rope_type} RoPE scaling", _OTHERS)
 
 
 def _of_window(config: RawConfig) -> Iterator[_Problem]:
-    if not _slides(config):
-        return
-    ignores = f"silently ignores the sliding window of {config['sliding_window']:,} tokens"
-    yield _Problem(ignores, (*_GGUF, "mlx-lm"))
-    if _only_some_slide(config):
-        yield _Problem(f"silently ignores a sliding window that only some layers have{_IN_VLLM}", ("vLLM",))
-        yield _Problem("refuses a sliding window that only some layers have", ("SGLang",))
-    else:
-        yield _Problem(ignores, ("SGLang",))
-
-
-def _of_text(config: RawConfig, features: ExportFeatures) -> Iterator[_Problem]:
-    if features.is_sentencepiece and _has_experts(config):
-        yield _Problem("can't export a SentencePiece vocabulary beside experts", _GGUF)
-    elif features.is_sentencepiece and not features.has_sentencepiece_file:
-        yield _Problem("can't export a SentencePiece vocabulary without its tokenizer.model", _GGUF)
-    elif not features.splits_like_qwen:
-        if _rope_type(config) not in _LOST_IN_GGUF:  # or else it never loads the model
-            yield _Problem("silently uses Qwen's rules for splitting text, which are wrong for this model", ("Ollama",))
-        if features.is_sentencepiece and not features.marks_first_word:
-            flag = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
-            yield _Problem(f"silently puts a space before the text, unless it is given {flag}", ("llama.cpp",))
+    if _slides(config):  # as they do the source's
+        ignores = f"silently ignores the sliding window of {config['sliding_window']:,} tokens"
+        yield _Problem(ignores, (*_GGUF, "mlx-lm", "SGLang"))
 
 
 def _rope_type(config: RawConfig) -> str:

@@ -1,14 +1,13 @@
 """From a source's config to its converted model's config.json."""
 
-import copy
-
 from transformers import CONFIG_MAPPING
 
 from .. import modeling
 from .architecture import Architecture
 from .family import NoTargetError, RawConfig
 from .refusals import refuse_absent
-from .runtimes import with_gguf_stop
+from .source_note import rope_for_transformers_4, source_note
+from .stops import wrong_class_stop
 from .table import TARGETS
 from .targets import FULL, SLIDING
 from .tasks import LANGUAGE_MODEL, Task
@@ -22,10 +21,6 @@ _SUPERSEDED = {
     *("sliding_window", "use_sliding_window", "attention_bias", "mlp_bias"),
 }
 _LABELS = ("id2label", "label2id", "num_labels", "problem_type", "classifier_dropout")
-SOURCE_KEY = "qk_norm_source"  # a note for `revert`. It lies in the config, which is all that a trainer saves
-_OF_THE_FILES = {
-    *("auto_map", "attn_implementation", "transformers_weights", "transformers_version", "dtype", "torch_dtype"),
-}
 
 
 def translate(source: Architecture) -> RawConfig:
@@ -68,22 +63,12 @@ def converted_fields(source: Architecture, raw: RawConfig, style: str, bias: boo
     else:
         labels = {key: raw[key] for key in _LABELS if key in raw}
         fields = _text_fields(source, raw, style, bias) | labels
-    noted = portable(raw)
-    if "tie_word_embeddings" in noted:  # the tensors may have overruled it
-        noted["tie_word_embeddings"] = source.config.tie_word_embeddings
-    # One level down, or the source's class would find its model type there and load this model without a warning.
-    note = {SOURCE_KEY: {"config": noted}}
-    return with_gguf_stop(_with_classes(fields, source.task)) | note
-
-
-def portable(raw: RawConfig) -> RawConfig:
-    """A copy of a config without what describes its own files and their place, such as `_name_or_path`."""
-    kept = {key: value for key, value in raw.items() if key not in _OF_THE_FILES and not key.startswith("_")}
-    return {key: portable(value) if _is_part(key, value) else copy.deepcopy(value) for key, value in kept.items()}
-
-
-def _is_part(key: str, value: object) -> bool:
-    return key.endswith("_config") and isinstance(value, dict)
+    fields = _with_classes(fields, source.task)
+    if "tie_word_embeddings" in raw:  # the tensors may have overruled it
+        raw = raw | {"tie_word_embeddings": source.config.tie_word_embeddings}
+    if fields["model_type"] != raw["model_type"]:
+        fields |= wrong_class_stop(raw["model_type"], source.task.auto_class, source.is_vision_language)
+    return fields | source_note(raw, fields)
 
 
 def _untranslated(source: Architecture, raw: RawConfig) -> RawConfig:
@@ -132,17 +117,6 @@ def _with_classes(fields: RawConfig, task: Task) -> RawConfig:
     if CONFIG_MAPPING[kind] not in classes:
         raise NoTargetError(f"its one exact target, {kind}, has no {task.auto_class}")
     return modeling.with_auto_map(fields) | {"architectures": [classes[CONFIG_MAPPING[kind]].__name__]}
-
-
-def rope_for_transformers_4(fields: RawConfig) -> RawConfig:
-    """The config with RoPE in transformers 4's keys.
-
-    Version 5 reads those too, unless `rope_parameters` is there. Under a custom type they crash tokenizers.
-    """
-    fields = dict(fields)
-    scaling = dict(fields.pop("rope_parameters"))
-    fields |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-    return fields | {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
 
 
 def _window_stated_once(fields: RawConfig) -> RawConfig:

@@ -5,4 +5,4 @@ A bias is the last column of its weight, and the inputs then end with a constant
 """
 
 # Raise this whenever the same source, text and options give other tensors. Records and staged jobs hold it.
-FIT_VERSION = 3
+FIT_VERSION = 4

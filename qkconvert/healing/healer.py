@@ -10,9 +10,10 @@ from accelerate import Accelerator
 from ..checkpoint.folder import Checkpoint
 from ..engine.comparison import compare
 from ..options import TextOptions
+from ..output.manifest import MODEL_ALONE
 from ..output.staging import Stage
 from ..output.tokenizer import copy_tokenizer
-from ..output.writer import write_the_rest, write_weights
+from ..output.writer import copy_model, write_the_rest, write_weights
 from ..progress import warn
 from ..results.record import Checked, Healing, Report
 from ..resume.run import SavedRun
@@ -108,10 +109,12 @@ class Healer:
             warnings=list(dict.fromkeys(still_true + warnings)),
         )
         write_adapter(self.stage.files, self.student, recipe, adapter, base)
-        self.run.copy_state(self.student.location.folder, self.stage.files)
         self.teacher.check_unchanged()
         write_the_rest(self.stage.files, self.student, self.student.raw_config, report)
-        self.run.write_weights(self.stage.files)
+        if self.run.resumes:
+            copy_model(self.stage.files, self.stage.files / MODEL_ALONE)
+        self.run.copy_state(self.student.location.folder, self.stage.files)
+        self.student.check_unchanged()
         return report
 
     def _write_model(self, adapter: Mapping[str, torch.Tensor]) -> Checkpoint:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError, MachineError, first_line
-from .manifest import foreign_entries, own_record, seal
+from .manifest import changed_entries, seal
 
 __all__ = ["LOCK_FILE", "STAGE_ENTRIES", "check_free", "check_out", "check_page", "partial_folder", "seal"]
 
@@ -92,10 +92,10 @@ def check_free(out: Path, overwrite: bool) -> None:
         raise MachineError(f"{out} is a mount point, which can't be replaced.", "Give --out a folder inside it.")
     if not os.path.lexists(out) or _is_empty_folder(out):
         return
-    if out.is_symlink() or (record := own_record(out)) is None:
+    if out.is_symlink() or (foreign := changed_entries(out, quick=not overwrite)) is None:
         cause = f"{out} exists, and qkconvert didn't write it, or its qkconvert.json was changed."
         raise MachineError(cause, "Move or remove it yourself, or change --out.")
-    if foreign := foreign_entries(out, record, quick=not overwrite):
+    if foreign:
         cause = f"{out} holds what was added or changed after qkconvert wrote it: {_some(foreign)}."
         raise MachineError(cause, "Move that elsewhere and run again with --overwrite, or change --out.")
     if not overwrite:

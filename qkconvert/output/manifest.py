@@ -13,8 +13,10 @@ from ..errors import InputError
 from ..files import SCRATCH_PREFIX, read_json, write_json
 from ..results.record import RECORD_FILE
 
+MODEL_ALONE = "_model"  # beside a run's state. The Trainer's push_to_hub skips "_*"
 _MANIFEST = "files"  # the record's key for the SHA-256 of every file
 _QUICK_BYTES = 64 * 2**20
+_DIGESTS: dict[tuple[int, ...], str] = {}
 # All that a release without a manifest wrote, but for the shards and the adapter.
 _EARLY_NAMES = re.compile(
     r"""
@@ -32,19 +34,39 @@ _EARLY_ADAPTER = ("adapter", "adapter/adapter_config.json", "adapter/adapter_mod
 _EARLY_SLACK_S = 2  # such a release wrote only config.json after the record
 
 
-def seal(folder: Path) -> None:
-    """List a finished output's files in its record. Nothing may be written to it afterwards."""
-    for leftover in list(folder.rglob(f"{SCRATCH_PREFIX}*")):
+def seal(output: Path) -> None:
+    """List a finished output's files in its records. Nothing may be written to it afterwards."""
+    for leftover in list(output.rglob(f"{SCRATCH_PREFIX}*")):
         shutil.rmtree(leftover)
-    if not (folder / RECORD_FILE).exists():
-        return
+    for record in (*output.glob(f"*/{RECORD_FILE}"), *output.glob(RECORD_FILE)):
+        if not record.parent.is_symlink():
+            _seal(record.parent)
+
+
+def changed_entries(output: Path, quick: bool) -> list[str] | None:
+    """What was added or changed since we wrote it. None if nothing in it is ours.
+
+    A rescued run's folder has no record of its own, since push_to_hub would send it, so each part speaks for itself.
+    """
+    if record := _own_record(output):
+        return _foreign_entries(output, record, quick)
+    parts = {path: _own_record(path) for path in sorted(output.glob("*")) if not path.is_symlink()}
+    if not parts.get(output / MODEL_ALONE):
+        return None
+    changed = [path.name for path in output.glob("*") if path.is_symlink() and not parts.get(path.resolve())]
+    for path, record in parts.items():
+        changed += [f"{path.name}/{name}" for name in _foreign_entries(path, record, quick)] if record else [path.name]
+    return changed
+
+
+def _seal(folder: Path) -> None:
     record = read_json(folder / RECORD_FILE)
     files = {path.relative_to(folder).as_posix(): file_digest(path) for path in folder.rglob("*") if path.is_file()}
     files[RECORD_FILE] = _record_digest(record)
     write_json(folder / RECORD_FILE, record | {_MANIFEST: dict(sorted(files.items()))})
 
 
-def own_record(folder: Path) -> dict[str, Any] | None:
+def _own_record(folder: Path) -> dict[str, Any] | None:
     """The folder's record, if it is as we wrote it."""
     try:
         record = read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).is_file() else {}
@@ -56,7 +78,7 @@ def own_record(folder: Path) -> dict[str, Any] | None:
     return record if isinstance(files, dict) and files.get(RECORD_FILE) == _record_digest(record) else None
 
 
-def foreign_entries(folder: Path, record: dict[str, Any], quick: bool = False) -> list[str]:
+def _foreign_entries(folder: Path, record: dict[str, Any], quick: bool) -> list[str]:
     """What we didn't write, or has changed since. A quick look takes the contents of large files on trust."""
     is_ours = functools.partial(_is_listed, quick=quick) if _MANIFEST in record else _is_early
 
@@ -97,12 +119,24 @@ def _record_digest(record: dict[str, Any]) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """Its SHA-256. It is remembered, since a run checks its destination several times."""
+    version = _version(path)
+    if version not in _DIGESTS:
+        with path.open("rb") as file:
+            _DIGESTS[version] = hashlib.file_digest(file, "sha256").hexdigest()
+    return _DIGESTS[version]
+
+
+def link(source: Path, copy: Path) -> None:
+    """A hard link, which takes no disk and no reading."""
+    digest = file_digest(source)
+    try:
+        copy.hardlink_to(source)
+    except OSError:  # a mounted bucket has no links
+        shutil.copyfile(source, copy)
+    _DIGESTS[_version(copy)] = digest
+
+
+def _version(path: Path) -> tuple[int, ...]:
     status = path.stat()
-    return _read_digest(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-
-
-@functools.lru_cache(maxsize=4096)
-def _read_digest(path: Path, version: tuple[int, ...]) -> str:
-    """The SHA-256 of one version of a file. It is cached, since a run checks its destination several times."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -29,6 +29,8 @@ def reversion_rows(reversion: Reversion) -> Rows:
 
 def reversion_verdict(reversion: Reversion) -> str:
     """For a result that didn't fail."""
+    if reversion.max_kl is None:
+        return f"Not judged: {reversion.title} is {reversion.fidelity.error:.4f}, and there is no limit."
     return f"Passed: {reversion.title} is {reversion.fidelity.error:.4f}, within the limit of {reversion.max_kl:g}."
 
 

@@ -74,8 +74,7 @@ def verdict_line(result: Checked) -> str:
     """For a result that didn't fail."""
     error = f"{result.fidelity.measure.title} is {result.fidelity.error:.4f}"
     if result.max_kl is None:
-        reason = "this --init" if result.layers else "a pair that isn't a source and its untrained conversion"
-        return f"Not judged: {error}, and {reason} has no limit unless you give --max-kl."
+        return f"Not judged: {error}, and there is no limit unless you give --max-kl one."
     return f"Passed: {error}, within the limit of {result.max_kl:g}."
 
 

@@ -39,7 +39,7 @@ def copy_tokenizer(
         write_json(folder / SETTINGS_FILE, settings)
     copied = TokenizerVariants.as_users_load(folder, config, trust_remote_code)
     difference = difference_for_users(tokenizer, copied)
-    is_misleading = difference or _misleads_other_versions(folder, tokenizer, copied)
+    is_misleading = difference or source.has_mistrals_wrong_regex or _misleads_other_versions(folder, tokenizer, copied)
     if is_misleading and isinstance(source.defined, TokenizersBackend) and not source.has_own_code:
         _write_plain(folder, settings, source)
         copied = TokenizerVariants.as_users_load(folder, config, trust_remote_code)
@@ -123,6 +123,9 @@ def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants
                 "disagrees with them. The output follows tokenizer.json."
             )
     if not (folder / "tokenizer.json").exists():
+        return
+    if source.has_mistrals_wrong_regex:
+        yield "The source's tokenizer has Mistral's wrong regex. The output's gives the ids of fix_mistral_regex=True."
         return
     before, after = (_ids_of(variants.in_5) for variants in (source, output))
     if before != after and after == _ids_of_file(folder / "tokenizer.json"):

@@ -8,16 +8,18 @@ from pathlib import Path
 import transformers
 
 from .. import modeling
+from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.location import Location
 from ..checkpoint.special_tokens import GENERATION_FILE
 from ..checkpoint.tensors import Tensors
 from ..families.family import RawConfig
-from ..families.runtimes import with_gguf_stop
+from ..families.runtimes import with_stops
 from ..families.vision_language import PROCESSOR_FILES
 from ..files import write_json
 from ..results.record import Report, write_record
 from .card import write_card
+from .manifest import link
 from .shards import write_shards
 from .sources import remember_source
 
@@ -59,7 +61,17 @@ def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: 
     write_card(folder, report, origin, fields)
     write_record(folder, report)
     remember_source(report)
-    write_config(folder, origin, with_gguf_stop(fields), continues_run=report.resume is not None)
+    write_config(
+        folder, origin, with_stops(fields, export_features_of(origin)), continues_run=report.resume is not None
+    )
+
+
+def copy_model(folder: Path, to: Path) -> None:
+    """Call before any training state is written, so that `to` is safe to upload whole. The weights are linked."""
+    for path in [path for path in folder.rglob("*") if path.is_file()]:
+        copy = to / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        (link if path.suffix == ".safetensors" else shutil.copyfile)(path, copy)
 
 
 def copy_auxiliary_files(folder: Path, origin: Checkpoint) -> None:

@@ -81,7 +81,7 @@ class LayerReport(Result):
 
 
 class LongRange(Result):
-    """The error on one window whose positions are spread over the model's whole context."""
+    """The error on the second half of one window, whose positions are spread over the model's whole context."""
 
     context: int
     error: float

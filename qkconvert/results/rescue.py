@@ -30,7 +30,7 @@ class Rescue(Report):
         if self.resume and self.resume.lost:
             figures.append(f"lost {', '.join(lost.what for lost in self.resume.lost)}")
         if failures := self.failures():
-            return f"Don't: {' '.join(failures)} Measured: {'; '.join(figures)}."
+            return f"Don't: {' '.join(failures)} Measured: {'; '.join(figures)}. Any other try needs --overwrite."
         return f"Go: {'; '.join(figures)}."
 
     def failures(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The result of reverting. Saved, it is a reverted folder's qkconvert.json."""
 
+import math
 import statistics
 from typing import Literal
 
@@ -27,7 +28,7 @@ class Reversion(Result):
     like: str | None
     fidelity: Fidelity  # against the model with its norms
     layers: list[RevertedLayer]
-    max_kl: float
+    max_kl: float | None
     adds_biases: bool  # the source had none, but these have trained and its class can hold them
     drops_output_bias: bool  # it had trained, and the source's class has none
     options: TextOptions
@@ -41,8 +42,9 @@ class Reversion(Result):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def passed(self) -> bool:
-        return not self.failures()
+    def passed(self) -> bool | None:
+        """None if nothing failed, but there was no limit to hold the model to."""
+        return False if self.failures() else None if self.max_kl is None else True
 
     @property
     def title(self) -> str:
@@ -56,12 +58,13 @@ class Reversion(Result):
 
     def failures(self) -> list[str]:
         failures, fidelity = [], self.fidelity
-        above = f"above the limit of {self.max_kl:g} (--max-kl)"
+        limit = math.inf if self.max_kl is None else self.max_kl
+        above = f"above the limit of {limit:g} (--max-kl)"
         habit = "its norms, or on the output bias that was dropped" if self.drops_output_bias else "its norms"
         advice = f"The model has come to depend on {habit}. Serve it as it is, or fine-tune the reverted model briefly."
-        if fidelity.error > self.max_kl:
+        if fidelity.error > limit:
             failures.append(f"{self.title} is {fidelity.error:.3g}, {above}. {advice}")
-        elif (far := fidelity.long_range) and far.error > self.max_kl:
+        elif (far := fidelity.long_range) and far.error > limit:
             failures.append(f"{self.title} is {far.error:.3g} at distances of up to {far.context:,}, {above}. {advice}")
         if self.cosine is not None and self.cosine < _RELATED:
             failures.append(

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.location import Location
+from ..checkpoint.pickles import read_pickle
 from ..checkpoint.saves import OTHER_MODEL, Save, is_distributed, save_files
-from ..checkpoint.zero.files import LATEST, RECOVERY_SCRIPTS
 from ..errors import InputError
 from ..files import read_json
 from ..results.resumption import Lost, Part, SavedBy
 
 TRAINER_STATE = "trainer_state.json"
 MAX_HISTORY_BYTES = 2**30  # that file may log every step of a run
+GATHER_RANKS = "Copy the files of every node into that folder, or use an earlier checkpoint."
 RESTORE = "Restore the file, or use an earlier checkpoint."
 
 # By words in the name of a file, or of a key in a script's own dict.
@@ -30,6 +32,8 @@ _NAMED_AS_STATE = re.compile(r"ckpt|checkpoint|state|fsdp|ema")
 _DEEPSPEED = re.compile(r".*_(optim|model)_states\.pt")
 _ACCELERATES_RANDOM_STATE = re.compile(r"random_states_\d+\.pkl")
 _TRAINERS_RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
+_RANKS_RANDOM_STATE = re.compile(r"(?P<name>rng_state|random_states)_(?P<rank>\d+)\.(?P<suffix>pth|pkl)")
+_RANKS_STATE = re.compile(r"(?:zero_pp_rank_|/__)(\d+)_")  # of ZeRO, or "optimizer_0/__3_0.distcp"
 _NOTES = re.compile(r"(?!tokeniz)[^/]*(state|meta|step|progress|rng|loader|sched)[^/]*\.(json|txt|ya?ml|npy)")
 _UNREAD_WEIGHTS = re.compile(r"(.*[/_-])?ema([/_.-].*)?\.?safetensors")
 
@@ -75,11 +79,6 @@ class Contents:
     def rewritten_files(self) -> set[str]:
         """The files of the saves, and those that are copied."""
         return {*self.opaque, *(file for save in self.saves for file in save.files)}
-
-    def files(self) -> set[str]:
-        """All that a conversion writes for resuming, and not for from_pretrained."""
-        named = self.location.sizes.keys() & {TRAINER_STATE, "pytorch_model.bin", LATEST, *RECOVERY_SCRIPTS}
-        return {*self.rewritten_files(), *self.deepspeed_files, *named}
 
     def parts(self, left_out: Container[str] = ()) -> set[Part]:
         """All that is whole, but for the optimizers, the weights and the files that are `left_out`."""
@@ -179,12 +178,35 @@ class Contents:
         for file in filter(_UNREAD_WEIGHTS.fullmatch, files):
             remedy = "Start that average afresh from the converted model."
             self.damage.append(Lost(part="weight_copies", cause=f"{file} holds the source's q and k", remedy=remedy))
+        self._look_for_missing_ranks()
         if self.saved_by == "script" or self.deepspeed_files:  # DeepSpeed may keep the schedule itself
             return
         if not any(save.optimizers for save in self.saves) and not self._lacks("optimizer"):
             self._lack("optimizer", "the checkpoint has no optimizer.pt, optimizer.bin or optimizer_0")
         if self.saved_by == "trainer" and "scheduler.pt" not in files and "schedule" not in damaged:
             self._lack("schedule", "scheduler.pt is missing")
+
+    def _look_for_missing_ranks(self) -> None:
+        """Each process saves a random state of its own, and goes on without a word if it finds none."""
+        found = {
+            int(match["rank"]): match for match in map(_RANKS_RANDOM_STATE.fullmatch, self.location.sizes) if match
+        }
+        if not found:
+            return
+        example = found[min(found)]
+        fewest = 2 if example["name"] == "rng_state" else 1  # the Trainer numbers them only if there are several
+        others = (int(match[1]) + 1 for match in map(_RANKS_STATE.search, self.location.sizes) if match)
+        ranks = max(fewest, max(found) + 1, self._stated_ranks(), *others)
+        if missing := sorted(set(range(ranks)) - found.keys()):
+            cause = f"{example['name']}_{missing[0]}.{example['suffix']} is missing, of {ranks} processes' files"
+            self.damage.append(Lost(part="random_state", cause=cause, remedy=GATHER_RANKS))
+
+    def _stated_ranks(self) -> int:
+        """By the Trainer's arguments, if they are there and readable."""
+        with suppress(InputError, AttributeError, KeyError):
+            arguments = read_pickle(self.location.folder / "training_args.bin")
+            return int(arguments.fields["distributed_state"].fields["num_processes"])
+        return 1
 
     def _lack(self, part: Part, cause: str) -> None:
         self.damage.append(Lost(part=part, cause=cause, remedy=RESTORE))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,13 +10,13 @@ from typing import NamedTuple
 from ..checkpoint.config import resolve, without_target
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.lazy import leaves
-from ..checkpoint.location import locate
+from ..checkpoint.location import Deleted, locate, watching
 from ..checkpoint.pickles import read_pickle
 from ..checkpoint.records import Record
 from ..errors import InputError
 from ..families.translation import converted_fields
 from ..files import read_json
-from ..results.resumption import PART_NAMES
+from ..results.resumption import PART_NAMES, Part
 from .contents import Contents
 from .run import ACCEPT_FLAG, SavedRun
 
@@ -24,6 +25,10 @@ _NUMBERED = re.compile(r"(?P<word>checkpoint|ckpt|step|iter|iteration|epoch)?[-_
 _SUBFOLDERS = ("", "checkpoints", "checkpoint")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _NOTHING_TO_RESUME = "it holds no training state that fits the whole model, as after save_only_model or with LoRA"
+
+
+class _Incomplete(Exception):
+    """A checkpoint's weights are there, but not all of its training state."""
 
 
 class Choice(NamedTuple):
@@ -47,19 +52,31 @@ class RunFolder:
 
     def choose(self, step: int | None, allow_state_loss: bool) -> Choice:
         """The latest with all of its state or, if none has that, the latest whose weights are sound."""
+        try:
+            return self._choose(step, allow_state_loss)
+        except Deleted:
+            if not self.path.exists():
+                raise
+        return self._choose(step, allow_state_loss)  # the trainer deletes one only once it has saved another
+
+    def _choose(self, step: int | None, allow_state_loss: bool) -> Choice:
         folders = self._checkpoints(step)
         flaws: dict[str, str] = {}
         incomplete: list[Choice] = []
         errors: list[InputError] = []
         for folder, earlier in zip(folders, [*folders[1:], None], strict=True):
             try:
-                choice = self._open(folder, dict(flaws))
-                if gap := _gap(choice, earlier):
-                    flaws[folder.name] = gap
-                    incomplete.append(choice)
-                    continue
-                _check_finite(choice)
+                with watching(folder):
+                    choice = self._open(folder, dict(flaws))
+                    if gap := _gap(choice, earlier):
+                        raise _Incomplete(gap)
+                    _check_finite(choice)
                 return choice
+            except _Incomplete as lack:
+                flaws[folder.name] = str(lack)
+                incomplete.append(choice)
+            except Deleted:
+                raise
             except InputError as error:
                 flaws[folder.name] = error.cause.rstrip(".")
                 errors.append(error)
@@ -69,7 +86,8 @@ class RunFolder:
                 cause = f"{choice.folder} can't be resumed from: {flaws[choice.folder.name]}."
                 raise InputError(cause, f"Pass {ACCEPT_FLAG} to take what it has.")
             try:
-                _check_finite(choice)
+                with watching(choice.folder):
+                    _check_finite(choice)
                 return choice
             except InputError as error:
                 errors.append(error)
@@ -126,7 +144,10 @@ def _gap(choice: Choice, earlier: Path | None) -> str | None:
         return choice.run.lost[0].cause
     if not choice.run.state.optimizers:
         return _NOTHING_TO_RESUME
-    expected = Contents(locate(earlier)).parts() - {"other"} if earlier else set()
+    expected: set[Part] = set()
+    if earlier:
+        with suppress(InputError, OSError):  # it is being deleted, which is no fault of the later one
+            expected = Contents(locate(earlier)).parts() - {"other"}
     if missing := sorted(expected - Contents(choice.source.location).parts()):
         return f"it has no {PART_NAMES[missing[0]]}, unlike the checkpoint before it"
     return None

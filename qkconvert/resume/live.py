@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,7 +42,7 @@ class LiveOptimizer:
         """Do all that can fail, and touch nothing. Call the result once the model is patched."""
         mapping = ParamMapping(source, target)
         try:
-            carry = Carry(TrainingState(list(map(self._neutral, self.optimizers))), mapping)
+            carry = Carry(TrainingState([_on_the_host(self._neutral(each)) for each in self.optimizers]), mapping)
         except CannotCarry as error:
             raise InputError(f"The optimizer can't be carried: {error.cause}.", _WITHOUT) from error
         for restart in carry.outcome.restarts:
@@ -150,6 +151,15 @@ def _lazy(value: Any) -> Any:
     if _is_quantized(value):
         return Lazy(value.shape, value.dtype, value.dequantize)
     return Lazy.of(value) if isinstance(value, Tensor) else value
+
+
+def _on_the_host(optimizer: OptimizerState) -> OptimizerState:
+    """As a file's state is, wherever the optimizer keeps each part. A count stays where its optimizer wants it."""
+
+    def moved(lazy: Lazy) -> Lazy:
+        return Lazy(lazy.shape, lazy.dtype, lambda: lazy.load().cpu()) if lazy.shape else lazy
+
+    return replace(optimizer, states=map_leaves(optimizer.states, Lazy, moved))
 
 
 def _is_quantized(value: Any) -> bool:

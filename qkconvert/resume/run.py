@@ -100,7 +100,7 @@ class SavedRun:
 
     @property
     def disk_bytes(self) -> int:
-        """What `write_state` and `write_weights` add to the output."""
+        """What `write_state` adds to the output."""
         if not self._contents or not self._plan:
             return 0
         files = self._contents.rewritten_files()
@@ -132,7 +132,8 @@ class SavedRun:
     def script(self) -> Script:
         saved_by = self._contents.saved_by if self._contents else "script"
         gains = self._plan.carry.outcome.guessed_gains if self._plan else None
-        return Script(self._source.architecture, self._target, saved_by, self.resumes, gains)
+        is_sharded = "optimizer_0/.metadata" in self._source.location.sizes
+        return Script(self._source.architecture, self._target, saved_by, self.resumes, gains, is_sharded)
 
     def write_state(self, folder: Path, converted: Converted) -> None:
         """Call this once `folder` holds the converted weights."""
@@ -144,18 +145,13 @@ class SavedRun:
             self._plan.format.write(state, folder)
         else:
             self._plan.saves.write(state.optimizers, converted, folder)
-        self._write_notes(folder)
+        self._write_the_rest(folder)
 
     def copy_state(self, written: Path, folder: Path) -> None:
         """From a folder that `write_state` filled, to one that holds the same model after healing."""
         if self._plan:
             self._plan.saves.copy(written, folder)
-            self._write_notes(folder)
-
-    def write_weights(self, folder: Path) -> None:
-        """The copy that accelerate resumes from. Call this once the ordinary files are written."""
-        if self._needs_pickle:
-            write_for_accelerate(folder, self._state_dict_in(folder))
+            self._write_the_rest(folder)
 
     def _make_plan(self, contents: Contents, heals: bool) -> _Plan | None:
         self.lost += contents.damage
@@ -211,6 +207,7 @@ class SavedRun:
             parts.add("master_weights")
         if saves.holds_copies or (saves.holds_model and not parts):  # the latter: a checkpoint of the weights alone
             parts.add("weight_copies")
+        parts -= {lost.part for lost in contents.damage if lost.part == "random_state"}  # some ranks' is none
         return [part for part in PART_NAMES if part in parts]
 
     @property
@@ -226,8 +223,10 @@ class SavedRun:
         best = self._contents.trainer_state.get("best_model_checkpoint")
         return PurePath(best).name if isinstance(best, str) else None
 
-    def _write_notes(self, folder: Path) -> None:
+    def _write_the_rest(self, folder: Path) -> None:
         assert self._contents
+        if self._needs_pickle:
+            write_for_accelerate(folder, self._state_dict_in(folder))
         for file in self._contents.opaque:
             shutil.copyfile(self._source.location.fetch(file), folder / file)
         if state := self._contents.trainer_state:

@@ -12,6 +12,11 @@ from .groups import GuessedGains
 
 _TRAINERS_WATCH = "trainer.add_callback(qkconvert.LogitWatch())"
 _LOOPS_WATCH = "watch = qkconvert.LogitWatch().start(model, optimizer)  # then watch.step(step, batch) in the loop"
+_WATCH_IS_NEEDED = "  # without it, accelerate may skip FSDP's sharded optimizer state"
+_MAKE_ENTRIES = (
+    "from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict",
+    "get_optimizer_state_dict(model, optimizer.optimizer)  # or accelerate may skip FSDP's sharded optimizer state",
+)
 _FIRST_START = "# A later start must load the newest checkpoint of the continued run, not this one again."
 
 
@@ -22,6 +27,7 @@ class Script:
     saved_by: SavedBy
     resumes: bool
     guessed_gains: GuessedGains | None = None
+    is_sharded_by_accelerate: bool = False  # the optimizer is in a distributed checkpoint of FSDP's
 
     def for_folder(self, out: str) -> list[str]:
         """After `convert`. The run goes on in a folder beside the output, which no Trainer then deletes."""
@@ -39,8 +45,10 @@ class Script:
             lines.append(f"training_args.output_dir = {run}  # before the Trainer is built; spares the old checkpoints")
             if not self.resumes:
                 return [*lines, _TRAINERS_WATCH, "trainer.train()"]
-            return [*lines, *imports, _TRAINERS_WATCH, f"trainer.train(resume_from_checkpoint={resume})"]
+            watch = _TRAINERS_WATCH + (_WATCH_IS_NEEDED if self.is_sharded_by_accelerate else "")
+            return [*lines, *imports, watch, f"trainer.train(resume_from_checkpoint={resume})"]
         if self.resumes and self.saved_by == "accelerate":
+            lines += _MAKE_ENTRIES if self.is_sharded_by_accelerate else ()
             lines += [f"accelerator.load_state({_quoted(checkpoint)})", _FIRST_START]
         elif self.resumes:
             lines += [f"# Load the training state from {_quoted(checkpoint)}, as from any checkpoint.", _FIRST_START]

@@ -20,7 +20,7 @@ from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 
 WINDOW, LONG_WINDOW, _CHECK_WINDOW = 512, 4096, 384
-HELD_OUT_TOKENS, _EVALUATION_TOKENS = 2048, 4096
+HELD_OUT_TOKENS, LONG_RANGE_TOKENS, _EVALUATION_TOKENS = 2048, 1536, 4096
 TOKENS_PER_UNIT, FEWEST_PER_UNIT = 10, 4  # the fit has one unknown per hidden unit
 _FEWEST_DEFAULT_TOKENS = 9216  # a narrow model needs less for its fit, but as much to cover every kind of text
 _LASTING_SHARE = 0.65  # of a wide model's default text, for its later layers. Most error arises in the early ones
@@ -30,7 +30,8 @@ MOST_TOKENS, _MOST_HEALING_TOKENS = 2**22, 2**25  # the fit of the widest model 
 @dataclass(frozen=True)
 class Corpus:
     windows: list[Window]
-    held_out: list[Window] = field(default_factory=list)
+    held_out: list[Window]
+    long_text: Window  # held out too, for the check at long range
     rows: int | None = None
     warnings: list[str] = field(default_factory=list)
     special_ids: tuple[int, ...] = ()  # the ids of special tokens
@@ -117,8 +118,9 @@ class Selector:
 
     def _mix(self, lengths: list[int], fewest: int, seed: int, packed: bool = False) -> Corpus:
         """Narrow data would wreck a fit and then vouch for it. So it gets half the windows, and is judged apart."""
+        long_text = long_held_out_window(self.packer, LONG_RANGE_TOKENS)
         if not self._has_data:
-            return Corpus(mixed_windows(self.packer, lengths, seed), self._built_in_held_out())
+            return Corpus(mixed_windows(self.packer, lengths, seed), self._built_in_held_out(), long_text)
         held = [self.length] * -(-HELD_OUT_TOKENS // self.length)
         asked = lengths[-2::-2][::-1] or lengths  # the last, which may be the only long one, stays built-in
         with self._data() as data:
@@ -137,7 +139,7 @@ class Selector:
         filled = sum(end <= own_tokens for end in itertools.accumulate(asked))
         rest = list((Counter(lengths) - Counter(asked[:filled])).elements()) or lengths
         windows = own + mixed_windows(self.packer, rest, seed)
-        corpus = Corpus(windows, held_out + self._built_in_held_out(), rows=data.rows_read)
+        corpus = Corpus(windows, held_out + self._built_in_held_out(), long_text, rows=data.rows_read)
         if data.openings_cut:
             repeats = f"{data.openings_cut:,} rows of {name} repeat a long opening, such as a system prompt."
             corpus.warnings.append(f"{repeats} It is used once.")

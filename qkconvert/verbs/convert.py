@@ -12,6 +12,7 @@ from ..checkpoint.config import resolve, without_target
 from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.identity import fingerprint
+from ..checkpoint.location import watching
 from ..devices import choose_device, plain_torch
 from ..engine.decisions import convert_model
 from ..engine.model import Model
@@ -27,16 +28,18 @@ from ..healing.launch import Trackers, accelerator_on, tracker_names
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
 from ..images.selection import selector_for
-from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxLogit, Style
+from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxKl, MaxLogit, Style
 from ..output.destination import check_out
 from ..output.duration import conversion_seconds
 from ..output.job import Job
+from ..output.manifest import MODEL_ALONE
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
+from ..output.resumption import what_it_is
 from ..output.staging import Stage, staged
 from ..output.tables import duration
 from ..output.tokenizer import copy_tokenizer
 from ..output.warnings import source_warnings
-from ..output.writer import fetch_auxiliary_files, write_the_rest, write_weights
+from ..output.writer import copy_model, fetch_auxiliary_files, write_the_rest, write_weights
 from ..progress import say, warn
 from ..results.plan import Plan
 from ..results.record import Report
@@ -61,7 +64,7 @@ def convert(
     heal: bool = False,
     recipe: Name | None = None,
     log_with: Trackers = (),
-    max_kl: float | None = None,
+    max_kl: MaxKl = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
     tokenizer: Name | None = None,
@@ -88,7 +91,7 @@ def convert(
     opening: dict[str, Any] = {"revision": revision, "tokenizer": tokenizer, "config": config}
     opening["trust_remote_code"] = trust_remote_code
 
-    with plain_torch(device):
+    with plain_torch(device), watching(source):
         checkpoint = open_checkpoint(source, "either" if options.asks_for_cap and like is None else "source", **opening)
         checkpoint = checkpoint.for_dry_run() if dry_run else checkpoint
         inputs, template = checkpoint.folders, None
@@ -99,42 +102,36 @@ def convert(
         path = check_out(out, *inputs, options.data, overwrite=overwrite)
         corpus = selector_for(checkpoint, options).for_fit()
         healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options) if healing else None
-        work = _Work(
-            checkpoint, options, corpus, device, healing_plan, str(out), allow_state_loss, param_names, template
+        work = Work(
+            checkpoint, options, corpus, device, str(out), allow_state_loss, param_names, healing_plan, template
         )
-
         plan = work.plan(path)
-        for warning in plan.warnings:
-            warn(warning)
         if dry_run:
             return plan
 
-        takes = duration(plan.seconds or 0)
-        say(f"Converting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens. It takes {takes}.")
-        work = replace(work, source=checkpoint.fetched())
-        fetch_auxiliary_files(checkpoint)
+        work = work.begun(plan)
         with staged(path, work.job(healing_plan), overwrite) as stage:
             if healing_plan:
                 report = work.write_healed(stage, healing_plan, plan.warnings, log_with, path)
             else:
-                report, run = work.write(stage, plan.warnings)
-                run.write_weights(stage.files)
-        problems = runtime_problems(read_json(path / "config.json"), export_features_of(work.source))
-        say(f"Wrote {out}. {where_it_runs(problems)}")
+                report = work.write(stage.files, stage.state, plan.warnings)
+        say(f"Wrote {out}. {what_it_is(out, report)}{work.where_it_runs(path)}")
         return report
 
 
 @dataclass
-class _Work:
+class Work:
+    """One conversion, of a model or of a run's checkpoint."""
+
     source: Checkpoint
     options: FitOptions
     corpus: Corpus
     device: torch.device
-    healing_plan: HealingPlan | None
     out: str  # as it was given
     allows_state_loss: bool
     param_names: Name | None
-    like: OtherConversion | None
+    healing_plan: HealingPlan | None = None
+    like: OtherConversion | None = None
 
     @cached_property
     def fields(self) -> RawConfig:
@@ -169,10 +166,22 @@ class _Work:
         plan = make_plan(
             source, fields, corpus, out, self.device, memory_bytes=memory, scratch_bytes=scratch, warnings=warnings
         )
+        for warning in warnings:
+            warn(warning)
         training = self.healing_plan.training if self.healing_plan else None
         return plan.model_copy(update={"seconds": conversion_seconds(source, corpus, self.device), "healing": training})
 
-    def job(self, healing_plan: HealingPlan | None) -> Job:
+    def begun(self, plan: Plan) -> "Work":
+        """With all of its files at hand."""
+        takes, tokens = duration(plan.seconds or 0), plan.text.tokens
+        say(f"Converting {plan.source} on {self.device}, with {tokens:,} calibration tokens. It takes {takes}.")
+        fetch_auxiliary_files(self.source)
+        return replace(self, source=self.source.fetched())
+
+    def where_it_runs(self, out: Path) -> str:
+        return where_it_runs(runtime_problems(read_json(out / "config.json"), export_features_of(self.source)))
+
+    def job(self, healing_plan: HealingPlan | None = None) -> Job:
         source, options = self.source, self.options.model_dump(exclude_defaults=True, exclude={"max_kl"})
         weights = [fingerprint(source.tensors)] if healing_plan else [source.file_stamps(), source.describe().digest]
         like = {"model given as --like": self.like.fingerprint()} if self.like else {}
@@ -184,25 +193,29 @@ class _Work:
             | (healing_plan.resolved if healing_plan else {}),
         )
 
-    def write(self, stage: Stage, warnings: list[str]) -> tuple[Report, SavedRun]:
+    def write(self, folder: Path, scratch: Path, warnings: list[str], model_alone: Path | None = None) -> Report:
+        """If `folder` gets training state, the model alone goes to `model_alone`, or else to a folder inside it."""
         source, config = self.source, resolve(self.fields).config
-        copy_tokenizer(source.tokenizer_location, source.tokenizer, stage.files, config, source.trust_remote_code)
+        copy_tokenizer(source.tokenizer_location, source.tokenizer, folder, config, source.trust_remote_code)
         converted = convert_model(
             Model(source.architecture, source.tensors, self.device),
             source.raw_config,
             source.describe(),
             self.corpus,
             self.options,
-            stage.state,
+            scratch,
             is_training=self.run.exists,
             like=self.like,
-            write=partial(write_weights, stage.files, source),
+            write=partial(write_weights, folder, source),
         )
         run = self.run_into(resolve(converted.fields))
         report = converted.report.model_copy(update={"warnings": warnings, "resume": run.summary()})
-        run.write_state(stage.files, converted)
-        write_the_rest(stage.files, source, converted.fields, report)
-        return report, run
+        write_the_rest(folder, source, converted.fields, report)
+        if model_alone or run.resumes:
+            copy_model(folder, model_alone or folder / MODEL_ALONE)
+        run.write_state(folder, converted)
+        source.check_unchanged()
+        return report
 
     def write_healed(
         self, stage: Stage, healing_plan: HealingPlan, warnings: list[str], log_with: Trackers, out: Path
@@ -210,7 +223,7 @@ class _Work:
         unhealed = stage.state / "unhealed"
         if not unhealed.exists():
             with staged(unhealed, self.job(healing_plan=None), overwrite=False) as inner:
-                self.write(inner, warnings)
+                self.write(inner.files, inner.state, warnings)
         student = open_checkpoint(unhealed, "converted", trust_remote_code=self.source.trust_remote_code)
         healer = Healer(student, self.source, healing_plan, stage, self.run_into(student.architecture))
         with accelerator_on(self.device, log_with, out) as accelerator:

@@ -8,6 +8,7 @@ from accelerate import Accelerator
 
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.identity import fingerprint
+from ..checkpoint.location import watching
 from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors
@@ -16,10 +17,11 @@ from ..healing.healer import Healer
 from ..healing.launch import Trackers, accelerator_on
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
-from ..options import DataDtype, TextOptions
+from ..options import DataDtype, MaxKl, TextOptions
 from ..output.destination import check_out
 from ..output.job import Job
 from ..output.preflight import make_plan
+from ..output.resumption import what_it_is
 from ..output.staging import Stage, staged
 from ..progress import say, warn
 from ..results.plan import Plan
@@ -39,7 +41,7 @@ def heal(
     data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     teacher: Name | None = None,
-    max_kl: float | None = None,
+    max_kl: MaxKl = None,
     log_with: Trackers = (),
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
@@ -55,7 +57,7 @@ def heal(
     options = TextOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, max_kl=max_kl)
     settings = load_recipe(recipe, tokens=tokens)
     device = choose_device(device)
-    with plain_torch(device):
+    with plain_torch(device), watching(model):
         student = open_checkpoint(model, "converted", trust_remote_code=trust_remote_code)
         source = _open_teacher(student, teacher)
         path = check_out(out, *student.folders, *source.folders, options.data, overwrite=overwrite)
@@ -82,7 +84,7 @@ def heal(
                 history = healer.train(accelerator)
                 report = healer.write(history, options, accelerator.device, base=student.name) if is_main else None
     if report:
-        say(f"Wrote {out}")
+        say(f"Wrote {out}. {what_it_is(out, report)}".strip())
     return report
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
+from ..checkpoint.location import watching
 from ..devices import choose_device, plain_torch
 from ..engine.cap_sweep import lowest_free_cap, sweep_caps
 from ..engine.measuring import measure_layers
@@ -43,8 +44,9 @@ def inspect(
     options = FitOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, seq_len=seq_len)
     device = choose_device(device)
     opening: dict[str, Any] = {"revision": revision, "tokenizer": tokenizer, "config": config}
-    with plain_torch(device):
-        run = _open_run(model, trust_remote_code=trust_remote_code, **opening)
+    names = [model] if isinstance(model, str | os.PathLike) else list(model)
+    with plain_torch(device), watching(*names):
+        run = _open_run(names, trust_remote_code=trust_remote_code, **opening)
         inputs = [folder for checkpoint in run for folder in checkpoint.folders]
         page = None if out is None else check_page(out, MARKER, *inputs, options.data, overwrite=overwrite)
         latest, architecture = run[-1], run[-1].architecture
@@ -70,9 +72,8 @@ def inspect(
     return inspection
 
 
-def _open_run(models: Name | Sequence[Name], **opening: Any) -> list[Checkpoint]:
+def _open_run(names: Sequence[Name], **opening: Any) -> list[Checkpoint]:
     """In the order of their steps, since a shell lists checkpoint-1000 before checkpoint-200."""
-    names = [models] if isinstance(models, str | os.PathLike) else list(models)
     if not names:
         raise InputError("The list of models is empty.", "Name at least one.")
     run = [open_checkpoint(name, "any", **opening) for name in names]

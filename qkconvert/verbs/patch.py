@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from ..checkpoint.config import resolve
+from ..checkpoint.export_features import splits_like_qwen
 from ..checkpoint.folder import Name, check_vocabulary
 from ..checkpoint.identity import describe
 from ..checkpoint.tensors import LiveTensors, Translated
@@ -19,10 +20,13 @@ from ..engine.conversion import Converted
 from ..engine.converted_layers import ConvertedLayers
 from ..engine.decisions import convert_model
 from ..engine.model import Model
+from ..errors import CheckFailed
 from ..families.architecture import Architecture
+from ..families.names import is_output_bias
+from ..families.runtimes import ExportFeatures, with_stops
 from ..files import scratch_folder
 from ..images.selection import select
-from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxLogit, Style
+from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxKl, MaxLogit, Style
 from ..progress import say, warn
 from ..results.record import Report
 from ..resume.live import LiveOptimizer
@@ -47,13 +51,13 @@ def patch(
     data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
-    max_kl: float | None = None,
+    max_kl: MaxKl = None,
     device: str | torch.device | None = None,
 ) -> Report:
     """Add QK-norm to a loaded model, and return the self-check.
 
-    The arguments are those of `convert`; `device` defaults to the model's. If the check fails (`passed` is False) or
-    this raises, the model is as it was. So is `optimizer`, which otherwise goes on working, with the new gains in it.
+    The arguments are those of `convert`; `device` defaults to the model's. A failed check raises `CheckFailed`.
+    Whenever this raises, the model is as it was. So is `optimizer`, which otherwise goes on, with the new gains in it.
     For a vision-language model, pass its processor as the `tokenizer`. Under DDP, every process must call this.
     """
     text = {"data": data, "data_dtype": data_dtype, "tokens": tokens, "seq_len": seq_len, "max_kl": max_kl}
@@ -69,12 +73,12 @@ def patch(
     wrappers = ddp_wrappers(module)
     if wrappers:
         say("The model is under DDP, so patch waits until every process has called it.")
-        torch.distributed.barrier()  # under the run's own timeout, in case one never does
     with all_processes() if wrappers else nullcontext(Processes()) as processes:
-        report = convert_live(module, architecture, options, choose_text, optimizer, processes, device)
-    if not report.failures():
-        for wrapper in wrappers:
-            rebuild_reducer(wrapper)
+        report = convert_live(module, architecture, options, choose_text, tokenizer, optimizer, processes, device)
+    if report.failures():
+        raise CheckFailed(report)
+    for wrapper in wrappers:
+        rebuild_reducer(wrapper)
     return report
 
 
@@ -83,13 +87,15 @@ def convert_live(
     architecture: Architecture,
     options: FitOptions,
     choose_text: Callable[[], Corpus],
+    tokenizer: Any,
     optimizer: Any,
     processes: Processes,
     device: str | torch.device | None = None,
 ) -> Report:
     """Fit, judge and, if the check is passed, install. The first process fits, and all install its result."""
-    live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, model)
-    device = choose_device(device or next(architecture.layers_of(model)[0].parameters()).device)
+    with processes.together():
+        live_optimizer = None if optimizer is None else LiveOptimizer(optimizer, model)
+        device = choose_device(device or next(architecture.layers_of(model)[0].parameters()).device)
 
     with ExitStack() as stack:
         fitted: Any = None
@@ -102,13 +108,14 @@ def convert_live(
                 for warning in corpus.warnings:
                     warn(warning)
                 fitted = fit(model, architecture, corpus, options, device, scratch, is_training=optimizer is not None)
-                report = judge(fitted, corpus)
+                report = fitted.converted.report.model_copy(update={"warnings": corpus.warnings})
 
         report = processes.from_first(report)
         if report.failures():
             return report
         if processes.are_several:
             fitted = _share(fitted, model, architecture, scratch, processes)
+        fitted = replace(fitted, target=resolve(with_stops(fitted.converted.fields, _features(model, tokenizer))))
         install(model, fitted, live_optimizer, processes)
     return report
 
@@ -139,21 +146,19 @@ def fit(
     return LiveFit(architecture, resolve(converted.fields), converted)
 
 
-def judge(fitted: LiveFit, corpus: Corpus) -> Report:
-    """Return the fit's report, and say why if it failed."""
-    report = fitted.converted.report.model_copy(update={"warnings": corpus.warnings})
-    if report.failures():
-        warn(f"The model is left unchanged, because the conversion failed its check. {' '.join(report.failures())}")
-    return report
-
-
 def install(model: PreTrainedModel, fitted: LiveFit, optimizer: LiveOptimizer | None, processes: Processes) -> None:
     """Change the model and its optimizer in every process, or raise and change nothing in any."""
     with ExitStack() as undo, processes.together():
         attach = optimizer.prepare(fitted.source, fitted.target, fitted.converted) if optimizer else None
         undo.enter_context(turning_into(model, fitted.target, fitted.converted.changes()))
-    if attach:
-        attach(model)
+    with processes.together():
+        if attach:
+            attach(model)
+
+
+def _features(model: PreTrainedModel, tokenizer: Any) -> ExportFeatures:
+    biases = [bias for name, bias in model.get_decoder().named_parameters() if is_output_bias(name)]
+    return ExportFeatures(any(bias.any() for bias in biases), splits_like_qwen(tokenizer))
 
 
 def _share(

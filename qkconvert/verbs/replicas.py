@@ -15,6 +15,7 @@ from ..errors import InputError, first_line
 Value = TypeVar("Value")
 
 _PATIENCE = timedelta(hours=12)  # the others wait while one converts, and the run's own group times out in minutes
+_FIRST_CONTACT = timedelta(minutes=1)
 
 
 class Processes:
@@ -53,15 +54,34 @@ class Processes:
 
 @contextmanager
 def all_processes() -> Iterator[Processes]:
-    """They talk over the CPU, so waiting takes no memory on the device."""
+    """They talk over the CPU, so waiting takes no memory on the device. If one can't, this raises in all."""
     if not is_distributed():
         yield Processes()
         return
+    _prove_all_can_talk()
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     try:
         yield Processes(group)
     finally:
+        if is_distributed():  # or the script has ended every group
+            dist.destroy_process_group(group)
+
+
+def _prove_all_can_talk() -> None:
+    """With little patience, since a group's timeout is also how long its making waits for one that has failed."""
+    dist.barrier()  # one may still be loading
+    fault = None
+    try:
+        group = dist.new_group(backend="gloo", timeout=_FIRST_CONTACT)
+        dist.barrier(group)
         dist.destroy_process_group(group)
+    except Exception as error:  # Gloo and its store raise several kinds
+        fault = first_line(error)
+    faults: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(faults, fault)  # over the run's own group
+    if fault := next(filter(None, faults), None):
+        cause = f"The processes can't reach each other over Gloo: {fault}."
+        raise InputError(cause, "Set GLOO_SOCKET_IFNAME on every node to the network that joins them.")
 
 
 def is_distributed() -> bool:

@@ -1,6 +1,5 @@
 """Write a converted model again in its source's architecture, without the norms."""
 
-import shutil
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,8 +7,8 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.config import resolve
-from ..checkpoint.export_features import export_features_of
 from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
+from ..checkpoint.location import watching
 from ..checkpoint.tensors import Tensors, Translated
 from ..checkpoint.tokenizer import load_tokenizer
 from ..devices import choose_device, plain_torch
@@ -19,13 +18,16 @@ from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.family import NoTargetError, RawConfig
 from ..families.names import is_bias_of
-from ..families.reverting import can_have_biases, implied_source, noted_source, reverted_fields, stored_name
+from ..families.reverting import can_have_biases, implied_source, reverted_fields, stored_name
+from ..families.source_note import noted_source
+from ..families.stops import gguf_stop
 from ..images.selection import selector_for
-from ..options import DataDtype, TextOptions
+from ..options import DataDtype, MaxKl, TextOptions
 from ..output.destination import check_out
 from ..output.job import Job
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
 from ..output.reversion import write_reverted_files
+from ..output.sentencepiece_file import SENTENCEPIECE_FILE, rebuild_sentencepiece
 from ..output.staging import Stage, staged
 from ..output.tokenizer import copy_tokenizer
 from ..output.writer import fetch_auxiliary_files, write_weights
@@ -34,7 +36,6 @@ from ..results.plan import Plan
 from ..results.reversion import Reversion
 from ..text.selection import Corpus
 
-_SENTENCEPIECE_FILE = "tokenizer.model"
 _GIVE_LIKE = "Give --like the model that it was converted from."
 
 
@@ -47,7 +48,7 @@ def revert(
     data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
-    max_kl: float | None = None,
+    max_kl: MaxKl = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
     tokenizer: Name | None = None,
@@ -63,7 +64,7 @@ def revert(
     """
     options = TextOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, seq_len=seq_len, max_kl=max_kl)
     device = choose_device(device)
-    with plain_torch(device):
+    with plain_torch(device), watching(model):
         normed = open_checkpoint(
             model, "either", revision=revision, tokenizer=tokenizer, config=config, trust_remote_code=trust_remote_code
         )
@@ -123,7 +124,7 @@ class _Work:
             self.device,
             memory_bytes=layer_memory(normed, corpus, self.device),
             scratch_bytes=conversion_scratch(normed, corpus),
-            warnings=normed.warnings + corpus.warnings + self._tokenizer_warnings(),
+            warnings=normed.warnings + corpus.warnings,
         )
         return plan.model_copy(update={"runtime_problems": {}})  # they are the source's own
 
@@ -147,8 +148,7 @@ class _Work:
         source = resolve(fields).as_source_of(normed.architecture)
         tokenizer = normed.tokenizer_location, normed.tokenizer
         copy_tokenizer(*tokenizer, stage.files, source.config, normed.trust_remote_code, is_reverted=True)
-        if self._lost_sentencepiece_file:
-            shutil.copyfile(self._lost_sentencepiece_file, stage.files / _SENTENCEPIECE_FILE)
+        fields |= self._restore_sentencepiece_file(stage.files / SENTENCEPIECE_FILE)
 
         model = Model(normed.architecture, normed.tensors, self.device)
         like_tensors = Translated(like.tensors, like.architecture) if like else None
@@ -160,7 +160,7 @@ class _Work:
             like=like.name if like else None,
             fidelity=reverted.fidelity,
             layers=reverted.layers,
-            max_kl=reverted.fidelity.measure.limit if self.options.max_kl is None else self.options.max_kl,
+            max_kl=self.options.limit(reverted.fidelity.measure.limit),
             adds_biases=adds_biases,
             drops_output_bias=not keeps_output_bias and self._has_trained_bias("o_proj"),
             options=self.options,
@@ -195,26 +195,24 @@ class _Work:
             return implied
         raise InputError(f"The files of {normed.name} don't say what its source's config was.", _GIVE_LIKE)
 
-    @cached_property
-    def _lost_sentencepiece_file(self) -> Path | None:
-        """That of --like, if the model has the same vocabulary but no such file. Trainers don't save it."""
+    def _restore_sentencepiece_file(self, path: Path) -> RawConfig:
+        """Without it, llama.cpp splits text wrongly. Returns the key that stops its export, if there is no way."""
+        tokenizer = self.normed.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if path.exists() or not (backend and getattr(backend.model, "byte_fallback", False)):
+            return {}
+        if content := self._sentencepiece_file_of_like() or rebuild_sentencepiece(tokenizer):
+            path.write_bytes(content)
+            return {}
+        return gguf_stop(f"has no {SENTENCEPIECE_FILE}", "Give `qkconvert revert` --like a model that has that file")
+
+    def _sentencepiece_file_of_like(self) -> bytes | None:
         normed, like = self.normed, self.like
-        if not like or _SENTENCEPIECE_FILE in normed.tokenizer_location.sizes:
-            return None
-        if _SENTENCEPIECE_FILE not in like.location.sizes:
+        if not like or SENTENCEPIECE_FILE not in like.location.sizes:
             return None
         vocabulary = load_tokenizer(like.location, like.config, normed.trust_remote_code).get_vocab()
         is_the_same = vocabulary.items() <= normed.tokenizer.get_vocab().items()
-        return like.location.fetch(_SENTENCEPIECE_FILE) if is_the_same else None
-
-    def _tokenizer_warnings(self) -> list[str]:
-        features = export_features_of(self.normed)
-        if not features.is_sentencepiece or features.has_sentencepiece_file or self._lost_sentencepiece_file:
-            return []
-        return [
-            f"It has no {_SENTENCEPIECE_FILE}, without which llama.cpp and Ollama split text wrongly. If the source "
-            "has that file, give --like SOURCE to restore it."
-        ]
+        return like.location.fetch(SENTENCEPIECE_FILE).read_bytes() if is_the_same else None
 
     def _must_add_biases(self) -> bool:
         """Whether to keep biases that the conversion added. Merges need the source's tensors, so --like keeps fewer."""

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..checkpoint.folder import Checkpoint, Name
+from ..checkpoint.location import watching
 from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors, changed_token_ids, compare
@@ -16,7 +17,7 @@ from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
 from ..files import scratch_folder
 from ..images.selection import selector_for
-from ..options import DataDtype, TextOptions
+from ..options import DataDtype, MaxKl, TextOptions
 from ..results.record import Checked
 from ..results.verification import Verification, WorstToken
 from ..text.selection import WINDOW
@@ -35,7 +36,7 @@ def verify(
     data_dtype: DataDtype | None = None,
     tokens: int | None = None,
     seq_len: int | None = None,
-    max_kl: float | None = None,
+    max_kl: MaxKl = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
     tokenizer: Name | None = None,
@@ -44,13 +45,13 @@ def verify(
 ) -> Verification:
     """Compare `converted` with `source`, a layer at a time. The arguments are the command's flags.
 
-    For an untrained conversion of `source`, `passed` is false if KL is above `max_kl`, or if the tokenizer, the config
-    or a tensor changed that shouldn't have. Any other pair with one vocabulary is held only to a given `max_kl`.
+    `passed` is false if KL is above `max_kl`; "none" only measures. An untrained conversion of `source` also fails if
+    the tokenizer, the config or a tensor changed that shouldn't have.
     """
     options = TextOptions.checked(data=data, data_dtype=data_dtype, tokens=tokens, seq_len=seq_len, max_kl=max_kl)
     device = choose_device(device)
     opening = {"revision": revision, "tokenizer": tokenizer, "config": config, "trust_remote_code": trust_remote_code}
-    with plain_torch(device), scratch_folder() as scratch:
+    with plain_torch(device), watching(source, converted), scratch_folder() as scratch:
         original, model, is_conversion = open_pair(source, converted, **opening)
         windows = selector_for(original, options).for_evaluation()
         if is_conversion:
@@ -60,7 +61,7 @@ def verify(
         else:
             settings = different_settings(original, model)
             fidelity, scores = distance(original, model, windows, scratch, device)
-            checked = Checked(fidelity=fidelity, layers=[], max_kl=options.max_kl)
+            checked = Checked(fidelity=fidelity, layers=[], max_kl=options.limit(fidelity.measure.limit))
             tensors = different_tensors(original, model)
 
         kinds = sorted({s.window.kind for s in scores})

@@ -12,7 +12,7 @@ from ..images.selection import select
 from ..options import FitOptions
 from ..text.data import batch_rows
 from ..text.reading.token_rows import ID_COLUMNS
-from ..text.selection import HELD_OUT_TOKENS, LONG_WINDOW, TOKENS_PER_UNIT, Corpus, Selector
+from ..text.selection import HELD_OUT_TOKENS, LONG_RANGE_TOKENS, LONG_WINDOW, TOKENS_PER_UNIT, Corpus, Selector
 from ..text.windows import Window, count_tokens
 from ..verbs.patchable import Preprocessors
 from .replay import Call
@@ -75,4 +75,5 @@ class RecentBatches:
         held_out = [windows.pop(0)]
         while len(windows) > 1 and count_tokens(held_out) < min(HELD_OUT_TOKENS, _HELD_OUT_SHARE * tokens):
             held_out.append(windows.pop(0))
-        return Corpus(windows, held_out)
+        long_text = Window(torch.cat([window.ids for window in held_out])[:LONG_RANGE_TOKENS], "data")
+        return Corpus(windows, held_out, long_text)

@@ -10,7 +10,7 @@ from torch.utils.hooks import unserializable_hook
 from ..families.names import is_bias_of, is_output_bias
 from ..verbs.live import UNUSED_OUTPUT_BIAS
 from .checkpoints import stored_names
-from .parts import decoder, is_converted, is_true_anywhere, setting, unwrapped
+from .parts import decoder, device_of, is_converted, is_true_anywhere, setting, unwrapped
 
 
 class HeldBiases:
@@ -57,4 +57,4 @@ def biases_of(model: nn.Module, projection: str) -> list[nn.Parameter]:
 
 def _any_nonzero(biases: list[nn.Parameter], model: nn.Module) -> bool:
     shards = [bias.to_local() if isinstance(bias, DTensor) else bias for bias in biases]
-    return is_true_anywhere(any(shard.any() for shard in shards), model)
+    return is_true_anywhere(any(shard.any() for shard in shards), device_of(model))

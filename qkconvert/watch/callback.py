@@ -3,23 +3,25 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ..errors import InputError
+from ..options import EXIT_RESTART
 from ..progress import say
 from ..verbs.patchable import Preprocessors
 from . import traps
 from .catching import NextCall
-from .checkpoints import forget_best, keep_checkpoints
-from .parts import is_converted, is_first_process
+from .checkpoints import EarlierCheckpoints, forget_best
+from .parts import is_converted, is_first_process, is_true_anywhere
+from .replacement import WORK
 from .replay import Call
-from .restart import follow_rescue
+from .restart import follow_rescue, load_skipped_optimizer
 from .run import Figures, WatchedRun
-from .sharded import config_to_save
+from .sharded import config_to_save, finish_stopped_rescue
 from .trainer import Training, calling_training, log
 
 
@@ -50,6 +52,7 @@ class LogitWatch(TrainerCallback, ExportableState):
         self._run: WatchedRun | None = None
         self._trainer: Any = None
         self._next: NextCall | None = None
+        self._earlier: EarlierCheckpoints | None = None
         self._rescues_on_save = False
 
     def start(self, model: nn.Module, optimizer: Any, tokenizer: Any = None) -> "LogitWatch":
@@ -78,7 +81,9 @@ class LogitWatch(TrainerCallback, ExportableState):
         self._caught_call()
         if self._run:
             self._run.close()
-        self._run = self._trainer = None
+        if self._earlier:
+            self._earlier.release()
+        self._run = self._trainer = self._earlier = None
         self._rescues_on_save = False
 
     # The Trainer's events.
@@ -87,6 +92,8 @@ class LogitWatch(TrainerCallback, ExportableState):
         """The Trainer first asks for this before it wraps the model or builds the optimizer. No event is as early."""
         training = calling_training()
         if training and training.trainer is not self._trainer:
+            if self.rescue and _has_stopped_rescue(training.trainer):
+                finish_stopped_rescue(training.trainer.args, training.resumed_from)
             if self.rescue and training.resumed_from:
                 follow_rescue(training.trainer, training.resumed_from)
             _refuse_traps(training)
@@ -99,6 +106,10 @@ class LogitWatch(TrainerCallback, ExportableState):
         _refuse_traps(training)  # `state` passes over a Trainer that was interrupted and now trains again
         self._stop()
         self._trainer = training.trainer
+        if training.resumed_from:
+            load_skipped_optimizer(self._trainer, training.resumed_from)
+        self._earlier = EarlierCheckpoints(args)
+        self._earlier.spare(state)
         self._run = WatchedRun(self._trainer.model_wrapped, kwargs["optimizer"], self.every, state.log_history)
         if self.rescue:
             self._run.arm(_preprocessors(kwargs["processing_class"], self._trainer.data_collator), args)
@@ -115,35 +126,41 @@ class LogitWatch(TrainerCallback, ExportableState):
             self._run.remember(self._caught_call())
         self.on_step_begin(args, state, control)
 
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The weights are still those that the model came with. A sharded one can't run until the step is over."""
+        if self._run and self._next and state.global_step == 0 and not self._run.rescues_through_checkpoint:
+            self._run.note_start(self._next.call)
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._run is None:
+        if self._run is None or self._earlier is None:
             return
         figures = self._run.after_step(state.global_step, self._caught_call())
         self._log(figures)
         if control.should_training_stop or not self._run.needs_rescue(state.global_step, figures):
             return
         if self._run.rescues_through_checkpoint:
-            self._keep_checkpoints(args, state)
+            self._earlier.hold()  # or this save would delete what the rescue is to keep
             control.should_save = self._rescues_on_save = True
         elif rescued := self._run.rescue(state.global_step):
-            self._keep_checkpoints(args, state)
-            forget_best(state)
-            self._log(rescued)
+            self._note_rescue(state, rescued)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not (self._run and self._run.rescues_through_checkpoint):
+        if self._run is None or self._earlier is None:
             return
         checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        if args.should_save and is_converted(self._run.model) and not (checkpoint / "config.json").exists():
+        if (
+            args.should_save
+            and is_converted(self._run.model)
+            and self._run.rescues_through_checkpoint
+            and not (checkpoint / "config.json").exists()
+        ):
             config_to_save(self._run.model).save_pretrained(checkpoint)  # a restart needs it, and FSDP saves none
-
         is_due, self._rescues_on_save = self._rescues_on_save, False
-        if is_due and (rescued := self._run.rescue(state.global_step, state)):
-            forget_best(state)  # or the Trainer's last tidying could delete the rescued checkpoint
-            self._log(rescued)
-            control.should_training_stop = True
-            if is_first_process():
-                say(f"Stopping early. Start the same script again with resume_from_checkpoint=True: {checkpoint}")
+        if is_due and (rescued := self._run.rescue(state.global_step)):
+            self._note_rescue(state, rescued)
+            self._stop_for_restart(checkpoint)
+        with self._run.surviving("set the earlier checkpoints aside"):
+            self._earlier.after_save()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
@@ -157,10 +174,23 @@ class LogitWatch(TrainerCallback, ExportableState):
             with self._run.surviving("log its figures"):
                 log(self._trainer, figures)
 
-    def _keep_checkpoints(self, args: Any, state: Any) -> None:
-        if self._run:
-            with self._run.surviving("set the earlier checkpoints aside"):
-                keep_checkpoints(args, state)
+    def _note_rescue(self, state: Any, figures: Figures) -> None:
+        self._log(figures)
+        if self._earlier:
+            self._earlier.spare(state, state.best_model_checkpoint)
+        forget_best(state)
+
+    def _stop_for_restart(self, checkpoint: Path) -> NoReturn:
+        """If `train` returned, the script would go on to save the exploded model as its result."""
+        if is_first_process():
+            say(f"Stopping with exit code {EXIT_RESTART}. Start the same script again to resume from {checkpoint}")
+        self._stop()
+        raise SystemExit(EXIT_RESTART)
+
+
+def _has_stopped_rescue(trainer: Any) -> bool:
+    """Every process must call this together."""
+    return is_true_anywhere(Path(trainer.args.output_dir, WORK).exists(), trainer.args.device)
 
 
 def _preprocessors(processing_class: Any, collator: Any) -> Preprocessors | None:

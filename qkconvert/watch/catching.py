@@ -23,6 +23,11 @@ class NextCall:
         for inner in {unwrapped(model), decoder(model)} - {model}:
             self._hooks.append(inner.register_forward_pre_hook(self._at_inner, with_kwargs=True, prepend=True))
 
+    @property
+    def call(self) -> Call | None:
+        """As it was made, if there has been one."""
+        return self._call
+
     def take(self) -> Call | None:
         """Return the call, if there has been one, and stop waiting for it."""
         self._remove_hooks()

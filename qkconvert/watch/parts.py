@@ -69,6 +69,6 @@ def largest_of_all_processes(values: Tensor) -> Tensor:
     return values
 
 
-def is_true_anywhere(flag: bool, model: nn.Module) -> bool:
+def is_true_anywhere(flag: bool, device: torch.device) -> bool:
     """Every process must call this together."""
-    return bool(largest_of_all_processes(torch.tensor(int(flag), device=device_of(model))))
+    return bool(largest_of_all_processes(torch.tensor(int(flag), device=device)))

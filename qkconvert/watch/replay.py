@@ -42,7 +42,7 @@ def measure(model: nn.Module, call: Call | None) -> Measurement:
     """Every process must call this together. Whatever fails in one, they all reach the same collectives."""
     listener = Listener(decoder(model))
     sharded = is_sharded(model)
-    if sharded and is_true_anywhere(call is None, model):  # a sharded pass needs every process
+    if sharded and is_true_anywhere(call is None, device_of(model)):  # a sharded pass needs every process
         call = None
     if call:
         try:

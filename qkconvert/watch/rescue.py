@@ -14,7 +14,7 @@ from ..verbs.internals import rebuild_reducer
 from ..verbs.live import UNUSED_OUTPUT_BIAS
 from ..verbs.patch import convert_live
 from ..verbs.patchable import Preprocessors, check_patchable, refuse_adapted
-from ..verbs.replicas import all_processes, ddp_wrappers
+from ..verbs.replicas import Processes, ddp_wrappers
 from .batches import RecentBatches
 from .bias import biases_of
 from .parts import decoder, setting, unwrapped
@@ -38,19 +38,21 @@ class LiveRescue:
         LiveOptimizer(optimizer, self._model)
         self._wrappers = ddp_wrappers(self._model)
 
-    def run(self, batches: RecentBatches) -> Report:
+    def run(self, batches: RecentBatches, processes: Processes, step: int) -> Report:
         """Every process must call this together. The model has changed only if the report has no failures."""
         model = self._model
-        architecture = check_patchable(model, may_have_norms=True)
+        with processes.together():
+            architecture = check_patchable(model, may_have_norms=True)
         choose_text = partial(batches.corpus, architecture, OPTIONS, self._preprocessors)
         lacked_biases = not biases_of(model, "o_proj")
-        with all_processes() as processes:
-            report = convert_live(model, architecture, OPTIONS, choose_text, self._optimizer, processes)
+        tokenizer = self._preprocessors and self._preprocessors.tokenizer
+        report = convert_live(model, architecture, OPTIONS, choose_text, tokenizer, self._optimizer, processes)
         if report.failures():
             return report
 
-        if lacked_biases and setting(model, UNUSED_OUTPUT_BIAS):
-            self._unfreeze_output_biases()
+        with processes.together():
+            if lacked_biases and setting(model, UNUSED_OUTPUT_BIAS):
+                self._unfreeze_output_biases()
         for wrapper in self._wrappers:
             rebuild_reducer(wrapper)
         return report

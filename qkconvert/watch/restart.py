@@ -1,10 +1,12 @@
-"""Let a script that still builds the source model resume from a checkpoint of the rescued one."""
+"""Make a restart load all of its checkpoint, even in a script that still builds the source model."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import load_fsdp_optimizer
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..checkpoint.config import resolve
@@ -14,6 +16,7 @@ from ..engine.model import Model
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.family import NoTargetError, RawConfig
+from ..families.stops import GGUF_KEY, VLLM_KEY
 from ..families.translation import converted_fields
 from ..files import read_json
 from ..progress import say
@@ -22,10 +25,10 @@ from ..resume.live import LiveOptimizer
 from ..resume.param_mapping import ParamMapping
 from ..verbs.live import turning_into
 from ..verbs.patchable import check_patchable
-from .parts import is_first_process, qk_norms
+from .parts import is_first_process, is_true_anywhere, qk_norms
 from .traps import norms_would_be_dropped
 
-_NOTES = ("qk_norm_ballast", "qk_norm_cooling")
+_NOTES = ("qk_norm_ballast", "qk_norm_cooling", GGUF_KEY, VLLM_KEY)
 
 
 def follow_rescue(trainer: Any, checkpoint: Path) -> None:
@@ -34,7 +37,7 @@ def follow_rescue(trainer: Any, checkpoint: Path) -> None:
         return
     saved = read_json(checkpoint / "config.json")
     notes = {key: saved[key] for key in _NOTES if key in saved}
-    if not notes:
+    if "qk_norm_ballast" not in notes:
         return
     if qk_norms(trainer.model):
         trainer.model.config.update(notes)  # a later rescue may have changed them
@@ -51,6 +54,17 @@ def follow_rescue(trainer: Any, checkpoint: Path) -> None:
     _rename_wrapped_layers(trainer, source, target)
     if is_first_process():
         say(f"{checkpoint} has QK-norm, so the run goes on as {target.class_name}, with all of those weights.")
+
+
+def load_skipped_optimizer(trainer: Any, checkpoint: Path) -> None:
+    """From FSDP's sharded state, accelerate may load only the entries that an optimizer has. A new one has none."""
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    if not (trainer.is_fsdp_enabled and (checkpoint / "optimizer_0").is_dir()):
+        return
+    if not is_true_anywhere(bool(optimizer.state), trainer.args.device):
+        get_optimizer_state_dict(trainer.model, optimizer)  # which makes those entries
+        plugin = trainer.accelerator.state.fsdp_plugin
+        load_fsdp_optimizer(plugin, trainer.accelerator, trainer.optimizer, trainer.model, str(checkpoint))
 
 
 def _target(source: Architecture, saved: RawConfig, notes: RawConfig) -> Architecture:

@@ -1,7 +1,7 @@
 """One watched run, whichever loop drives it. Once it has started, no fault of ours stops its training."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from ..errors import InputError, first_line
 from ..progress import say, warn
 from ..verbs.patchable import Preprocessors
+from ..verbs.replicas import Processes, all_processes
 from . import traps
 from .batches import RecentBatches
 from .bias import HeldBiases
@@ -17,13 +18,13 @@ from .parts import is_first_process, is_sharded, setting, unwrapped
 from .replay import Call, Peak, measure
 from .rescue import LiveRescue, rescue_figures, rescue_in_words
 from .sharded import CheckpointRescue
-from .trigger import EXPLODED_LOGIT, MAX_CENTERED_LOGIT, MAX_LOGIT, Trigger
+from .trigger import EXPLODED_LOGIT, INITIAL_LOGIT, MAX_CENTERED_LOGIT, MAX_LOGIT, Trigger
 
 Figures = dict[str, float]
 
 
 class WatchedRun:
-    def __init__(self, model: nn.Module, optimizer: Any, every: int, history: Iterable[Mapping] = ()) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any, every: int, history: Sequence[Mapping] = ()) -> None:
         traps.refuse_dropped_norms(model)
         self.model = model
         self._optimizer = optimizer
@@ -32,24 +33,33 @@ class WatchedRun:
         self._warned: set[str] = set()
         self._held = HeldBiases(model)
         self._rescue: LiveRescue | CheckpointRescue | None = None
+        self._processes, self._open = Processes(), ExitStack()
+        self._unlogged: Figures = {}
         self._batches = RecentBatches(setting(model, "hidden_size") or 0)
         self._check_setup()
 
     def arm(self, preprocessors: Preprocessors | None, trainer_args: Any = None) -> None:
-        """Get ready to rescue the run, or say now why that won't be possible."""
+        """Every process must call this together. Get all ready to rescue the run, or say now why they can't."""
         try:
-            _refuse_mirrored(trainer_args)
-            if not is_sharded(self.model):
-                self._rescue = LiveRescue(self.model, self._optimizer, preprocessors)
-            elif trainer_args:
-                self._rescue = CheckpointRescue(self.model, trainer_args, preprocessors)
-            else:
-                raise InputError("The model is sharded.", "If it diverges, run `qkconvert rescue` on its checkpoint.")
+            self._processes = self._open.enter_context(all_processes())
+            with self._processes.together():
+                rescue = self._rescuer(preprocessors, trainer_args)
         except Exception as fault:
             self._warn_once(f"LogitWatch can't rescue this run, and will only watch it. {first_line(fault)}.")
+        else:
+            self._rescue = rescue
+
+    def _rescuer(self, preprocessors: Preprocessors | None, trainer_args: Any) -> LiveRescue | CheckpointRescue:
+        _refuse_mirrored(trainer_args)
+        if not is_sharded(self.model):
+            return LiveRescue(self.model, self._optimizer, preprocessors)
+        if trainer_args:
+            return CheckpointRescue(self.model, trainer_args, preprocessors)
+        raise InputError("The model is sharded.", "If it diverges, run `qkconvert rescue` on its checkpoint.")
 
     def close(self) -> None:
         self._held.release()
+        self._open.close()
 
     @contextmanager
     def surviving(self, task: str) -> Iterator[None]:
@@ -69,10 +79,24 @@ class WatchedRun:
             with self.surviving("keep a batch"):
                 self._batches.add(call)
 
+    def note_start(self, call: Call | None) -> None:
+        """Every process must call this together, in a run's first step. A rescue needs growth over what it finds."""
+        if not self._rescue or self._trigger.initial_peak is not None:
+            return
+        if peaks := measure(self.model, call).peaks:
+            self._trigger.initial_peak = self._unlogged[INITIAL_LOGIT] = max(peak.centered for peak in peaks.values())
+            if self._trigger.initial_peak > EXPLODED_LOGIT:
+                self._warn_once(
+                    f"The model comes with attention logits of {self._trigger.initial_peak:,.0f}, so the run is "
+                    "rescued only if they double. To cap them now, convert it with --max-logit auto."
+                )
+
     def after_step(self, step: int, call: Call | None) -> Figures:
         """Every process must call this together."""
         self._held.reset()
         self.remember(call)
+        if step <= 1:
+            self.note_start(call)
         if step % self._every:
             return {}
 
@@ -90,7 +114,9 @@ class WatchedRun:
             MAX_LOGIT: max(peak.raw for peak in peaks.values()),
             MAX_CENTERED_LOGIT: max(peak.centered for peak in peaks.values()),
         }
-        return figures | {f"{MAX_LOGIT}_layer_{layer}": peak.raw for layer, peak in peaks.items()}
+        figures |= {f"{MAX_LOGIT}_layer_{layer}": peak.raw for layer, peak in peaks.items()}
+        figures, self._unlogged = figures | self._unlogged, {}
+        return figures
 
     def _warn_if_exploded(self, step: int, peaks: dict[int, Peak]) -> None:
         layer = max(peaks, key=lambda layer: peaks[layer].centered)
@@ -116,23 +142,20 @@ class WatchedRun:
     def needs_rescue(self, step: int, figures: Figures) -> bool:
         return bool(self._rescue and figures) and self._trigger.is_due(step, figures, self.model)
 
-    def rescue(self, step: int, trainer_state: Any = None) -> Figures:
+    def rescue(self, step: int) -> Figures:
         """Every process must call this together. Return what to log, which is nothing if the run is unchanged."""
         assert self._rescue is not None
         config = unwrapped(self.model).config
         if is_first_process():
             say(f"Attention logits have exploded at step {step}. Rescuing the run.")
         try:
-            if isinstance(self._rescue, CheckpointRescue):
-                report = self._rescue.run(self._batches, trainer_state)
-            else:
-                report = self._rescue.run(self._batches)
+            report = self._rescue.run(self._batches, self._processes, step)
         except Exception as fault:
             if unwrapped(self.model).config is not config:  # it was installed, so the run is not as it was
                 raise
             return self._give_up(step, f"{first_line(fault)}.")
         if report.failures():
-            return self._give_up(step, "The conversion failed its check.")
+            return self._give_up(step, " ".join(report.failures()))
 
         self._trigger.note_success()
         self._held.release()

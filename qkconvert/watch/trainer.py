@@ -24,17 +24,13 @@ def calling_training() -> Training | None:
     return None
 
 
-def history_entry(state: Any, figures: dict[str, float]) -> dict[str, float]:
-    return figures | {"epoch": state.epoch, "step": state.global_step}
-
-
 def log(trainer: Any, figures: dict[str, float]) -> None:
     """Send figures to the history and the trackers, and print only the first.
 
     `Trainer.log` would cancel this step's own log of the loss, and in TRL cut its averages short.
     """
     state = trainer.state
-    state.log_history.append(history_entry(state, figures))
+    state.log_history.append(figures | {"epoch": state.epoch, "step": state.global_step})
     headline = dict(list(figures.items())[:1])
     handler = copy.copy(trainer.callback_handler)
     for callback in trainer.callback_handler.callbacks:

@@ -1,6 +1,6 @@
 """When a run's logits call for a rescue."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -8,10 +8,11 @@ from .parts import setting
 
 MAX_LOGIT = "attention/max_logit"
 MAX_CENTERED_LOGIT = "attention/max_centred_logit"
+INITIAL_LOGIT = "attention/initial_centred_logit"  # what the model came with
 RESCUE_CEILING = "rescue/ceiling"
 
 EXPLODED_LOGIT = 100
-_SURELY_EXPLODED = 200  # a pretrained model may rest between the two, so there its logits must also have grown
+_SURELY_EXPLODED = 200  # for a run whose start is unknown. A pretrained model may rest between the two
 _GROWTH = 2
 _GROWTH_OVER_CAP = 1.5
 
@@ -19,10 +20,11 @@ _GROWTH_OVER_CAP = 1.5
 class Trigger:
     """It goes by figures that all processes share, so they all decide alike."""
 
-    def __init__(self, every: int, history: Iterable[Mapping[str, float]] = ()) -> None:
+    def __init__(self, every: int, history: Sequence[Mapping[str, float]] = ()) -> None:
         """`history` is what the run logged before a restart."""
         self._every = every
-        self._first_peak = next((entry[MAX_CENTERED_LOGIT] for entry in history if MAX_CENTERED_LOGIT in entry), None)
+        self.initial_peak = _first(history, INITIAL_LOGIT)
+        self._first_peak = _first(history, MAX_CENTERED_LOGIT)
         self._pause = every
         self.next_try = 0  # the earliest step
 
@@ -33,8 +35,11 @@ class Trigger:
             return False
         if cooling := setting(model, "qk_norm_cooling"):  # its cap was on the raw logits
             return figures[MAX_LOGIT] > max(EXPLODED_LOGIT, _GROWTH_OVER_CAP * cooling["max_logit"])
-        limit = min(max(EXPLODED_LOGIT, _GROWTH * self._first_peak), _SURELY_EXPLODED)
-        return figures[MAX_CENTERED_LOGIT] > limit
+        if self.initial_peak is None:
+            grown = min(_GROWTH * self._first_peak, _SURELY_EXPLODED)
+        else:
+            grown = _GROWTH * self.initial_peak
+        return figures[MAX_CENTERED_LOGIT] > max(EXPLODED_LOGIT, grown)
 
     def note_failure(self, step: int) -> None:
         """Wait twice as long after each, so that fits that keep failing take little of the run's time."""
@@ -43,3 +48,7 @@ class Trigger:
 
     def note_success(self) -> None:
         self._pause = self._every
+
+
+def _first(history: Sequence[Mapping[str, float]], key: str) -> float | None:
+    return next((entry[key] for entry in history if key in entry), None)

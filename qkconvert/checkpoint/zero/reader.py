@@ -25,6 +25,7 @@ class Shard:
         self.file, self.content = file, content
         self.zero: dict[str, Any] = content["optimizer_state_dict"]
         self.is_stage_3 = "fp32_flat_groups" in self.zero
+        self.stage = self.zero.get("zero_stage")
         self.masters_key = "fp32_flat_groups" if self.is_stage_3 else "single_partition_of_fp32_groups"
         self.optimizer_key = "optimizer_state_dict" if self.is_stage_3 else "base_optimizer_state"
         self.masters: list[Lazy] = self.zero[self.masters_key]
@@ -115,11 +116,20 @@ class ZeroCheckpoint:
     def _check_shards(self) -> None:
         check_ranks(self.location, self.files.model, self.ranks if self.is_stage_3 else 1)
         for file, model in zip(self.files.model, self.models, strict=True):
+            if model["param_shapes"] != self.models[0]["param_shapes"]:
+                raise self._mixed(self.files.model[0], file, "stages of ZeRO, or runs")
             if model["global_steps"] != self.models[0]["global_steps"]:
                 raise self._mixed(self.files.model[0], file)
+        if self.models[0].get("frozen_param_fragments"):  # or stage 3's may well be the same
+            self.location.refuse_copies(self.files.model)
         if not self.shards:
             return
+        self.location.refuse_copies(self.files.optimizer)
         first = self.shards[0]
+        for shard in self.shards:
+            if shard.is_stage_3 != self.is_stage_3 or shard.stage != first.stage:
+                other = self.files.model[0] if shard.is_stage_3 != self.is_stage_3 else first.file
+                raise self._mixed(other, shard.file, "stages of ZeRO")
         if not isinstance(first.optimizer, dict):
             raise self._unsupported("elastic_checkpoint")
         check_ranks(self.location, self.files.optimizer, self.ranks)
@@ -198,8 +208,8 @@ class ZeroCheckpoint:
     def _unsupported(self, feature: str) -> InputError:
         return unsupported(self.location, feature)
 
-    def _mixed(self, one: str, other: str) -> InputError:
-        cause = f"In {self.location.name}, {one} and {other} are from different steps."
+    def _mixed(self, one: str, other: str, of: str = "steps") -> InputError:
+        cause = f"In {self.location.name}, {one} and {other} are from different {of}."
         return InputError(cause, "Copy the files of one save from every node, or convert an earlier checkpoint.")
 
 

@@ -133,6 +133,9 @@ def _read(save: Save, keys: Keys) -> OptimizerState:
     saved = save.at(keys)
     if ONE_RANK.search(save.file) or any(record.kind.endswith(_SHARDS) for record in leaves(saved, Record)):
         raise CannotCarry(f"{save.describe(keys)} holds one rank's shards, such as DTensors", _SAVE_WHOLE)
+    if save.layout and (records := [record for record in leaves(saved, Record) if record.is_tensor]):
+        cause = f"{save.describe(keys)} is whole, but holds tensors of {records[0].kind}, which we can't shard"
+        raise CannotCarry(cause, "Load it in your script, and save the whole optimizer's state_dict with torch.save.")
     try:
         return read_optimizer(saved)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

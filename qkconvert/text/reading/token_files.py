@@ -91,11 +91,26 @@ def _flat_array(path: Path, start: bytes, options: IdOptions) -> np.memmap:
         header_bytes = _LLM_C_HEADER_BYTES
     else:
         dtype = _megatron_dtype(index, path) or options.dtype or _evident_dtype(path, start, options.vocab_size)
+        if options.dtype == dtype:
+            _refuse_too_narrow(path, dtype)
     size = path.stat().st_size - header_bytes
     if size <= 0 or size % np.dtype(dtype).itemsize:
         cause = f"{path} is not a whole number of {dtype} ids."
         raise InputError(cause, "Copy it again if it was cut short, or correct --data-dtype.")
     return np.memmap(path, dtype, mode="r", offset=header_bytes)
+
+
+def _refuse_too_narrow(path: Path, dtype: str) -> None:
+    """Wider ids would pass for valid ones, with their upper parts in between."""
+    width = np.dtype(dtype).itemsize
+    if width == 8 or not (whole_bytes := path.stat().st_size // 8 * 8):
+        return
+    raw = _sample(np.memmap(path, np.uint8, mode="r", shape=whole_bytes))
+    for wider, part, small in (("int64", "<u4", 1), ("uint32", "<u2", _SMALL), ("uint16", "u1", 1)):
+        is_small = raw.view(part) < small
+        if np.dtype(wider).itemsize > width and is_small[1::2].all() and is_small[0::2].mean() < 0.95:
+            cause = f"Read as {dtype}, {path} has filler between its ids: they are {wider}."
+            raise InputError(cause, f"Give --data-dtype {wider}.")
 
 
 def _megatron_dtype(index: Path, data: Path) -> str | None:
