@@ -140,7 +140,8 @@ def check_rescue(table, source, work, device, fit):
     before, after = (last(log, "attention/max_logit") for log in (untouched, rescued))
     table.add("`LogitWatch`: peak logit untouched; rescued", f"{before:,.0f}; {after:,.0f}", after < 200 < before)
 
-    by_itself = train(exploded(), work / "by-itself", device, [qkconvert.LogitWatch(every=5, rescue=True)])
+    watch, checkpoint = qkconvert.LogitWatch(every=5, rescue=True), work / f"run/checkpoint-{SAVED_STEP}"
+    by_itself = train(exploded(), work / "by-itself", device, [watch], resume=str(checkpoint))
     peak = last(by_itself, "attention/max_logit")
     table.add("`LogitWatch(rescue=True)`: peak logit at the end", f"{peak:,.0f}", peak < 200)
 

@@ -90,7 +90,7 @@ def run_to_the_end(work, name, seed, setup, checkpoint=None):
     for _ in range(MOST_STARTS):
         if final_weights(out, 0).exists():
             return out
-        subprocess.run([*launcher, __file__, "job", work, out, str(seed), setup], check=True)
+        subprocess.run([*launcher, __file__, "job", work, out, str(seed), setup], check=False)  # a rescue may stop it
     raise RuntimeError(f"{out} did not end in {MOST_STARTS} starts.")
 
 

@@ -143,7 +143,7 @@ def test_a_trained_model_is_measured_and_its_changes_named(source_of, converted_
         assert result.kl == pytest.approx(tiny.kl(tiny.load(before), model, tiny.IDS[:1]), rel=1e-3)
         assert (result.kl > 0.002, result.passed, "pad_token_id" in result.changed_settings) == (True, False, True)
     assert result.changed_tensors == ["model.layers.1.mlp.up_proj.weight"]
-    code, stdout, _ = cli("verify", converted_of(), out, "--tokens", 64)
+    code, stdout, _ = cli("verify", converted_of(), out, "--tokens", 64, "--max-kl", "none")
     assert (code, "1 changed: model.layers.*.mlp.up_proj.weight" in stdout, "Not judged" in stdout) == (0, True, True)
     assert cli("verify", converted_of(), out, "--tokens", 64, "--max-kl", 0.001)[0] == 3
 

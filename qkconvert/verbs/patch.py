@@ -1,4 +1,4 @@
-"""Give a loaded model QK-norm in place, in three steps: fit, judge, install."""
+"""Give a loaded model QK-norm in place, in two steps: fit, then install."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
