@@ -117,15 +117,15 @@ def test_the_users_kernels_are_kept_but_never_run(source_of, converted_of, famil
     assert torch.equal(model.model.layers[1].self_attn.q_norm.weight, expected.model.layers[1].self_attn.q_norm.weight)
 
 
-def test_a_fit_that_fails_its_check_is_not_installed(capsys):
+def test_a_fit_that_fails_its_check_raises_and_is_not_installed():
     model = tiny.model()
     optimizer = torch.optim.AdamW(model.parameters())
     before, members = state(model), list(map(id, optimizer.param_groups[0]["params"]))
-    report = patch(model, optimizer=optimizer, max_kl=0)
-    assert not report.passed
+    with pytest.raises(qkconvert.CheckFailed, match="The model is left unchanged") as failed:
+        patch(model, optimizer=optimizer, max_kl=0)
+    assert (failed.value.report.passed, failed.value.report.kl > 0) == (False, True)
     assert state(model) == before
     assert list(map(id, optimizer.param_groups[0]["params"])) == members
-    assert "The model is left unchanged" in capsys.readouterr().err
 
 
 def already_patched(model):

@@ -280,3 +280,37 @@ def test_an_optimizer_that_does_not_fit_the_model_is_refused(make, cause):
     with pytest.raises(qkconvert.InputError, match=cause):
         patch(model, make(model))
     assert model.config.model_type == "llama"
+
+
+def test_an_optimizer_that_decays_everything_outlasts_a_second_rescue():
+    model = tiny.model()
+    optimizer = AdamW(model.parameters(), lr=1e-4, weight_decay=0.1)
+    for cap in (30, 10):
+        resuming.step(model, optimizer)
+        qkconvert.patch(model, tiny.tokenizer(), optimizer=optimizer, tokens=256, max_logit=cap, max_kl="none")
+    resuming.step(model, optimizer)
+    assert len(optimizer.param_groups) == 1
+    assert optimizer.state[model.model.layers[0].self_attn.q_norm.weight]["step"] == 3
+
+
+class OnAGpu(torch.Tensor):
+    """As CUDA's tensors do, it refuses to be joined with the host's."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.cpu:
+            return args[0].as_subclass(torch.Tensor)
+        if function in (torch.cat, torch.stack) and {type(tensor) for tensor in args[0]} != {cls}:
+            raise RuntimeError("Expected all tensors to be on the same device")
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_the_moments_of_a_weight_and_of_its_bias_may_lie_on_different_devices():
+    """A paged optimizer keeps its large states on the host, and its small ones on the GPU."""
+    model = tiny.model("qwen2")
+    optimizer = AdamW(model.parameters(), lr=1e-4)
+    resuming.step(model, optimizer)
+    for state in optimizer.state.values():
+        state |= {key: value.as_subclass(OnAGpu) for key, value in state.items() if value.ndim == 1}
+    qkconvert.patch(model, tiny.tokenizer(), optimizer=optimizer, tokens=256, max_kl="none")
+    assert optimizer.state[model.model.layers[0].self_attn.q_norm.weight]["exp_avg_sq"].min() > 0

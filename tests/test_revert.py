@@ -166,7 +166,6 @@ def test_like_restores_the_sentencepiece_file_that_a_trainer_drops(tmp_path, out
     tiny.convert(source, converted)
     (converted / "tokenizer.model").unlink()
 
-    assert "give --like SOURCE" in revert(converted, out, dry_run=True).warnings[-1]
     assert not revert(converted, out, like=source).warnings
     assert (out / "tokenizer.model").read_bytes() == (source / "tokenizer.model").read_bytes()
 

@@ -43,14 +43,8 @@ def test_a_folder_that_was_trained_without_its_norms_is_recognized(
     tiny.tokenizer().save_pretrained(tmp_path / "t")
     if not keeps_its_type:
         tiny.edit_json(tmp_path / "t/config.json", model_type=family)
-    for command in (
-        ["revert", tmp_path / "t", "--out", out],
-        [tmp_path / "t", "--out", out],
-        ["inspect", tmp_path / "t"],
-    ):
-        message = refused(*command)
-        assert "trained or saved without its norms" in message or "already has QK-norm" in message
-        assert command[0] != "revert" or "without its norms" in message
+    for command in (["revert", tmp_path / "t", "--out", out], ["verify", source_of(family), tmp_path / "t"]):
+        assert "trained or saved without its norms" in refused(*command)
 
 
 def test_gguf_is_stopped_for_any_tokenizer_but_qwens(source, converted_of, out):

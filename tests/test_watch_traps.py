@@ -24,7 +24,9 @@ def output_biases(model):
     ("named", "style"), [("LlamaForCausalLM", "qwen3"), ("LlamaForCausalLM", "cosine"), ("Qwen3ForCausalLM", "cosine")]
 )
 def test_a_class_that_drops_the_norms(converted_of, tmp_path, named, style):
-    model = getattr(transformers, named).from_pretrained(converted_of(style=style))
+    config = transformers.AutoConfig.from_pretrained(converted_of(style=style))  # as axolotl passes it
+    config.mlp_bias = False
+    model = getattr(transformers, named).from_pretrained(converted_of(style=style), config=config)
     with pytest.raises(qkconvert.InputError, match=f"loaded as {named}.*AutoModelForCausalLM"):
         trained(model, tmp_path)
     with pytest.raises(qkconvert.InputError, match=f"loaded as {named}"):

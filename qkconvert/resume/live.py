@@ -136,7 +136,7 @@ class LiveOptimizer:
             if group.get("weight_decay"):
                 gains |= {parameters[name] for name in names if is_gain(name)}
         if gains:
-            _SpareGains(optimizer, gains)
+            _SpareGains.of(optimizer).gains = gains
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:
@@ -201,8 +201,15 @@ def _label(name: str, labels: dict[str, str], mapping: ParamMapping) -> str:
 class _SpareGains:
     """Keeps gains out of their group's weight decay, by giving them a group of their own just during each step."""
 
-    def __init__(self, optimizer: Optimizer, gains: set[Any]) -> None:
-        self._gains = gains
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "_SpareGains":
+        """Its only one, however often the run is rescued."""
+        if "qkconvert_spare_gains" not in vars(optimizer):
+            vars(optimizer)["qkconvert_spare_gains"] = cls(optimizer)
+        return vars(optimizer)["qkconvert_spare_gains"]
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.gains: set[Any] = set()
         self._whole: list[list[Any]] = []  # each group's parameters, while a step is under way
         optimizer.register_step_pre_hook(self.split)
         optimizer.register_step_post_hook(self.join)
@@ -213,8 +220,8 @@ class _SpareGains:
         self.join(optimizer)
         self._whole = [group["params"] for group in optimizer.param_groups]
         for group in list(optimizer.param_groups):
-            if gains := [p for p in group["params"] if p in self._gains]:
-                group["params"] = [p for p in group["params"] if p not in self._gains]
+            if gains := [p for p in group["params"] if p in self.gains]:
+                group["params"] = [p for p in group["params"] if p not in self.gains]
                 settings = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
                 optimizer.param_groups.append(settings | {"params": gains, "weight_decay": 0.0})
 
