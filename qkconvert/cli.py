@@ -3,7 +3,10 @@
 import io
 import os
 import re
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +16,21 @@ from typer import Argument, Option
 import qkconvert
 
 from .errors import InputError, did_you_mean
-from .options import DEFAULT_HEADROOM, DEFAULT_MAX_KL, EXPLODED_CEILING, DataDtype, Init, Style
+from .options import (
+    DEFAULT_EVERY,
+    DEFAULT_HEADROOM,
+    DEFAULT_MAX_KL,
+    EXIT_BAD_INPUT,
+    EXIT_CHECK_FAILED,
+    EXIT_INTERRUPTED,
+    EXPLODED_CEILING,
+    DataDtype,
+    Init,
+    Style,
+)
 from .progress import say
 
-BAD_INPUT, CHECK_FAILED, INTERRUPTED = 2, 3, 130
-_COMMANDS = ("convert", "heal", "verify", "inspect", "rescue", "revert")
+_COMMANDS = ("convert", "heal", "verify", "inspect", "rescue", "revert", "watch")
 
 app = typer.Typer(
     add_completion=False,
@@ -231,6 +244,33 @@ def inspect(
     _run("inspect", **locals())
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def watch(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The command that you train with.")],
+    rescue: Annotated[bool, Option("--rescue", help="Add QK-norm to the run if its logits explode.")] = False,
+    every: Annotated[int, Option(metavar="N", help="Measure every N optimizer steps.")] = DEFAULT_EVERY,
+) -> None:
+    """Run a training command, and log its attention logits."""
+    from .launcher.command import watch
+
+    with _refusing_bad_input():
+        code = watch(command, every, rescue)
+    if code < 0:  # end as the command did
+        with suppress(OSError):  # SIGKILL has no handler to take away
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    raise typer.Exit(code)
+
+
+@contextmanager
+def _refusing_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        say(f"Error: {error}", style="red")
+        raise typer.Exit(EXIT_BAD_INPUT) from None
+
+
 def _run(verb: str, /, json: bool, **arguments: Any) -> None:
     """A command's parameters are those of the function of the same name."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves
@@ -239,18 +279,16 @@ def _run(verb: str, /, json: bool, **arguments: Any) -> None:
     # Resolved first, because the run may replace the working directory.
     out = Path(os.path.realpath(os.path.expanduser(arguments.get("out") or "")))  # noqa: PTH111 - never raises
     try:
-        result = getattr(qkconvert, verb)(**{name: value for name, value in arguments.items() if value is not None})
-    except InputError as error:
-        say(f"Error: {error}", style="red")
-        raise typer.Exit(BAD_INPUT) from None
+        with _refusing_bad_input():
+            result = getattr(qkconvert, verb)(**{name: value for name, value in arguments.items() if value is not None})
     except KeyboardInterrupt:
         say("Interrupted." if verb in ("verify", "inspect") else "Interrupted. The same command carries on from here.")
-        raise typer.Exit(INTERRUPTED) from None
+        raise typer.Exit(EXIT_INTERRUPTED) from None
     if result is None:  # not the main process
         return
     show(result, as_json=json, out=out)
     if getattr(result, "passed", None) is False:
-        raise typer.Exit(CHECK_FAILED)
+        raise typer.Exit(EXIT_CHECK_FAILED)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -273,4 +311,4 @@ def _refuse_stray_word(word: str) -> None:
     cause = f"There is no folder, hub id or alias '{word}', and no such command."
     remedy = f"Start with a model's folder, a hub id such as owner/name, or one of {', '.join(_COMMANDS)}."
     say(f"Error: {cause} {did_you_mean(word, [*_COMMANDS, *ALIASES])}{remedy}", style="red")
-    sys.exit(BAD_INPUT)
+    sys.exit(EXIT_BAD_INPUT)

@@ -12,7 +12,9 @@ DataDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 MaxLogit = float | Literal["auto", "none"] | None  # None cools only a model whose logits have exploded
 
 MaxKl = float | Literal["none"] | None  # None is the usual limit, and "none" only measures
+EXIT_BAD_INPUT, EXIT_CHECK_FAILED, EXIT_INTERRUPTED = 2, 3, 130
 EXIT_RESTART = 75  # of a sharded run that has been rescued. It is EX_TEMPFAIL: "try again"
+DEFAULT_EVERY = 50
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.05
 EXPLODED_CEILING = 200  # healthy small models stay under 150, and runs that diverge pass 1,000

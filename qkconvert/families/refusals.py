@@ -9,6 +9,7 @@ from .table import SOURCES, TARGETS
 from .vision_language import OURS, VISION_LANGUAGE_MODELS
 
 UNQUANTIZED = "Pass the unquantized model, convert that, and quantize afterwards."
+LOAD_WITH_AUTO = "Load it with AutoModelForCausalLM, or the Auto class of its task. In axolotl, delete model_type."
 _TITLES = dict.fromkeys(
     [family.title for family in SOURCES.values()] + [each.title for each in VISION_LANGUAGE_MODELS.values()]
 )
@@ -60,8 +61,7 @@ def dropped_norms(name: str) -> InputError:
     return InputError(
         f"{name} is a converted model that was trained or saved without its norms: a class that has none loaded it, "
         "such as its source's. Its q and k mean nothing without them.",
-        "Train again from the converted model, and load that with AutoModelForCausalLM or the Auto class of its task. "
-        "In axolotl, delete model_type from the YAML.",
+        f"Train again from the converted model. {LOAD_WITH_AUTO}",
     )
 
 

@@ -1,10 +1,11 @@
 """What was carried from a training checkpoint, and how to resume, in words."""
 
+import json
 import os
 from pathlib import Path
 
 from ..results.record import Report
-from ..results.resumption import Resumption
+from ..results.resumption import Resumption, Settings
 from .manifest import MODEL_ALONE
 from .tables import Rows
 
@@ -17,9 +18,19 @@ def resume_rows(resume: Resumption | None) -> Rows:
     return rows + [("Lost", f"{lost.what}: {lost.cause}") for lost in resume.lost]
 
 
-def resume_instructions(resume: Resumption) -> list[str]:
+def resume_instructions(resume: Resumption, settings: Settings | None = None) -> list[str]:
     heading = "To continue training:" if resume.resumes else "To start a new run from it, with a warm-up:"
-    return ["", heading, "", *(f"    {line}" for line in resume.script)]
+    if settings is None:
+        return _block(heading, resume.script)
+    lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in settings.changes.items()]
+    lines += [f"# Delete these, if you have them: {', '.join(settings.deleted)}"] if settings.deleted else []
+    lines += ["# To see the logits, put `qkconvert watch --` before your command."]
+    instructions = _block(f"To continue in {settings.framework}, set these keys or flags, and keep the rest:", lines)
+    return instructions + (_block("Or, in a script of your own:", resume.script) if settings.may_be_a_script else [])
+
+
+def _block(heading: str, lines: list[str]) -> list[str]:
+    return ["", heading, "", *(f"    {line}" for line in lines)]
 
 
 def what_it_is(out: str | os.PathLike[str], report: Report) -> str:

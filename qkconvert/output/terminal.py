@@ -65,7 +65,8 @@ def _print_table(result: Shown) -> None:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
     if isinstance(result, Report) and result.resume:  # outside the table, which would fold them
-        print(*map(printable, resume_instructions(result.resume)), sep="\n")
+        settings = result.settings if isinstance(result, Rescue) else None
+        print(*map(printable, resume_instructions(result.resume, settings)), sep="\n")
     sys.stdout.flush()  # or a log would have what follows on stderr first
 
 

@@ -4,6 +4,7 @@ from pydantic import computed_field
 
 from .inspection import LARGE_LOGIT
 from .record import Report, short
+from .resumption import Settings
 
 
 class Rescue(Report):
@@ -14,6 +15,7 @@ class Rescue(Report):
     out: str  # the new run's checkpoint
     model: str  # the same model without the training state, where save_total_limit can't delete it
     logits_exploded: bool
+    settings: Settings | None = None  # in the place of `resume.script`, where the run's files show its framework
 
     @computed_field  # type: ignore[prop-decorator]
     @property

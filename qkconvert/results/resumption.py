@@ -44,6 +44,15 @@ class Lost(Result):
         return PART_NAMES[self.part] + (f" of {len(self.parameters):,} parameters" if self.parameters else "")
 
 
+class Settings(Result):
+    """What to change in a framework's YAML or flags."""
+
+    framework: str
+    changes: dict[str, str | bool]
+    deleted: list[str]
+    may_be_a_script: bool  # its files don't tell its command from a script that uses its Trainer
+
+
 class Resumption(Result):
     """What was carried over from a training run's checkpoint. Records before 0.4 have only the first four fields."""
 

@@ -1,6 +1,8 @@
 """The converted model's training state, made from the source's. Nothing here knows how it is saved."""
 
 import itertools
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +17,7 @@ from ..families.names import peers
 from .changes import Changes
 from .finite import checked_on_reading
 from .groups import GuessedGains, Names, decays_gains, guessed_gains, regroup
-from .names_file import WRITE_NAMES, read_names
+from .names_file import WRITE_NAMES, in_groups, read_names
 from .naming import NameSearch, Naming, Slot
 from .param_mapping import ParamMapping
 from .rules import Role, Unpacked
@@ -32,6 +34,7 @@ class Hints:
 
     folder: Path | None = None  # the checkpoint's, which may hold training_args.bin
     names_file: Path | None = None  # the user's own list
+    recorded: Sequence[str] = ()  # by LogitWatch. They are stale if the run went on without it after a rescue
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,9 @@ class Carry:
             return Naming(self._saved_names.resolve(given))
         if hints.names_file:
             return self._name_by_file(hints.names_file, sizes)
+        if len(hints.recorded) == sum(sizes):
+            with suppress(CannotCarry):
+                return self._name_by_list(in_groups(hints.recorded, sizes))
         naming = NameSearch(self._slots(), self._settings, self._mapping, hints.folder).run()
         if naming is None:
             raise CannotCarry("its groups can't be matched to the model's parameters", WRITE_NAMES)
@@ -115,12 +121,15 @@ class Carry:
 
     def _name_by_file(self, path: Path, sizes: list[int]) -> Naming:
         try:
-            groups = self._saved_names.resolve(read_names(path, sizes))
+            return self._name_by_list(read_names(path, sizes))
         except CannotCarry as error:
             raise InputError(f"{path} doesn't describe the optimizer: {error.cause}.", WRITE_NAMES) from error
+
+    def _name_by_list(self, given: Names) -> Naming:
+        groups = self._saved_names.resolve(given)
         for name, slot in zip(itertools.chain(*groups), itertools.chain(*self._slots()), strict=True):
             if slot and name in self._mapping.source and tuple(self._mapping.source[name]) not in slot:
-                raise InputError(f"{path} has {name} where the optimizer has a state of another shape.", WRITE_NAMES)
+                raise CannotCarry(f"it has {name} where the optimizer has a state of another shape")
         return Naming(groups)
 
     def _slots(self) -> list[list[Slot]]:

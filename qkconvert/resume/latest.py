@@ -95,7 +95,7 @@ class RunFolder:
 
     def _checkpoints(self, step: int | None) -> list[Path]:
         """Latest first."""
-        folders = _numbered_in(self.path) or [self.path]
+        folders = _numbered_in(self.path) or _numbered_one_level_down(self.path) or [self.path]
         if step is None:
             return folders
         steps = [_step_of(folder) for folder in folders]
@@ -130,6 +130,15 @@ def _numbered_in(run: Path) -> list[Path]:
             if match := _NUMBERED.fullmatch(folder.name):
                 found.append((match["word"] != "epoch", int(match["number"]), folder))
     return [folder for *_, folder in sorted(found, reverse=True)]
+
+
+def _numbered_one_level_down(folder: Path) -> list[Path]:
+    """ms-swift gives each start a dated folder of its own."""
+    runs = {} if _has_config(folder) else {path: _numbered_in(path) for path in sorted(folder.glob("*/"))}
+    runs = {path: found for path, found in runs.items() if found}
+    if len(runs) > 1:
+        raise InputError(f"{folder} holds several runs.", f"Pass one of them: {', '.join(map(str, runs))}.")
+    return next(iter(runs.values()), [])
 
 
 def _step_of(folder: Path) -> int:

@@ -1,13 +1,15 @@
-"""A user's list of an optimizer's parameter names, for when several namings fit."""
+"""A list of an optimizer's parameter names, the user's or LogitWatch's, for when several namings fit."""
 
 import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError, first_line
 from .groups import Names
 
+RECORDED_NAMES = "optimizer_parameters"  # in LogitWatch's part of trainer_state.json
 _MAX_BYTES = 2**26
 _NAME = re.compile(r"[\w.]+")  # so a JSON list, a printed one and a name to a line all read alike
 _SCRIPT_LINE = (
@@ -29,5 +31,15 @@ def read_names(path: Path, sizes: Sequence[int]) -> Names:
         raise InputError(f"Can't read the parameter names in {path}: {first_line(error)}.", WRITE_NAMES) from error
     if len(names) != sum(sizes):
         raise InputError(f"{path} has {len(names)} names, but the run trains {sum(sizes)} parameters.", WRITE_NAMES)
+    return in_groups(names, sizes)
+
+
+def recorded_names(trainer_state: dict[str, Any]) -> list[str]:
+    """Those that LogitWatch noted, if it watched the run."""
+    noted = (trainer_state.get("stateful_callbacks") or {}).get("LogitWatch")
+    return (noted.get(RECORDED_NAMES) if isinstance(noted, dict) else None) or []
+
+
+def in_groups(names: Sequence[str], sizes: Sequence[int]) -> Names:
     remaining = iter(names)
     return [list(itertools.islice(remaining, size)) for size in sizes]

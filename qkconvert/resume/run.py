@@ -19,6 +19,7 @@ from .contents import TRAINER_STATE, Contents
 from .formats import Format
 from .formats.saves import UNKNOWN_COPY, Saves
 from .formats.zero.checkpoint import Zero
+from .names_file import recorded_names
 from .param_mapping import ParamMapping
 from .script import Script
 from .weights import read_state_dict, write_for_accelerate
@@ -191,7 +192,7 @@ class SavedRun:
             state = (own_format or saves).read()
         except InputError as error:
             raise CannotCarry(error.cause.rstrip("."), error.remedy) from error
-        hints = Hints(contents.location.folder, self._names_file)
+        hints = Hints(contents.location.folder, self._names_file, recorded_names(contents.trainer_state))
         return _Plan(saves, own_format, state, Carry(state, self._mapping, hints))
 
     def _parts(self, contents: Contents) -> list[Part]:

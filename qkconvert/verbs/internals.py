@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.integrations import deepspeed
 
 # What transformers works out from the class when it builds a module, and keeps on the instance.
 _CLASS_TABLES = (
@@ -75,6 +78,18 @@ def restored_on_failure(module: nn.Module) -> Iterator[None]:
         vars(module).clear()
         vars(module).update(attributes)
         raise
+
+
+@contextmanager
+def building_whole_models() -> Iterator[None]:
+    """Once ZeRO 3 is set up, transformers shards each model that is built, even one without weights."""
+    with mock.patch.object(deepspeed, "_hf_deepspeed_config_weak_ref", None):
+        yield
+
+
+def whole_shape(parameter: nn.Parameter) -> torch.Size:
+    """ZeRO 3 leaves a parameter empty."""
+    return getattr(parameter, "ds_shape", parameter.shape)
 
 
 def rebuild_reducer(ddp: Any) -> None:

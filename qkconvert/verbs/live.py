@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.names import is_output_bias
 from . import internals
+from .kernels import is_kernel, keep_kernel_forward
 from .patchable import PATCH_FIRST
 
 # In the config of a model whose class has an `o_proj.bias` that its source lacked.
@@ -40,7 +41,8 @@ def turning_into(model: PreTrainedModel, target: Architecture, tensors: Mapping[
         internals.forget_weight_conversions(model)
         model.name_or_path = ""  # or PEFT would record the source as the base of adapters trained from here on
         torch.clear_autocast_cache()  # it may hold casts of the old q and k
-        _prove_norms_run(model, target)
+        if all(parameter.numel() for parameter in model.parameters()):  # ZeRO 3's can't run before it is wrapped
+            _prove_norms_run(model, target)
         yield
 
 
@@ -72,6 +74,8 @@ def _assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 def _become(module: Any, twin: Any) -> None:
     """Take the twin's config, class and children."""
+    if is_kernel(type(module)):
+        return
     if "config" in vars(twin):
         # A vision tower may have kernels of its own.
         internals.set_attention_kernel(twin.config, internals.attention_kernel(module.config))
@@ -95,6 +99,7 @@ def _become(module: Any, twin: Any) -> None:
 
 def _take_class(module: Any, twin: nn.Module) -> None:
     """The module keeps its state and its mode, and takes the settings that the new class expects."""
+    keep_kernel_forward(module)
     module.__class__ = type(twin)
     for name, value in vars(twin).items():
         is_mode = name in ("training", "gradient_checkpointing")

@@ -32,6 +32,7 @@ from ..results.record import Report
 from ..resume.live import LiveOptimizer
 from ..text.selection import Corpus
 from .internals import rebuild_reducer
+from .kernels import stock_classes
 from .live import turning_into
 from .patchable import Preprocessors, check_patchable, origins
 from .replicas import Processes, all_processes, ddp_wrappers
@@ -82,6 +83,7 @@ def patch(
     return report
 
 
+@stock_classes()
 def convert_live(
     model: PreTrainedModel,
     architecture: Architecture,

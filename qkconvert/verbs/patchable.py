@@ -14,6 +14,7 @@ from ..families.architecture import Architecture
 from ..families.refusals import UNQUANTIZED, refuse_unconvertible, text_type
 from ..families.table import TARGETS
 from .internals import is_offloaded
+from .kernels import is_kernel, stock_classes
 
 PATCH_FIRST = "Patch the plain model first, and wrap it afterwards."
 
@@ -32,13 +33,15 @@ class Preprocessors(NamedTuple):
         return cls(tokenizer, processor)
 
 
-def check_patchable(model: Any, may_have_norms: bool) -> Architecture:
+@stock_classes()
+def check_patchable(model: Any, may_have_norms: bool, needs_weights: bool = True) -> Architecture:
     """Return the model's architecture, or say why it can't be patched."""
     refuse_adapted(model)
     if not isinstance(model, PreTrainedModel):
         raise InputError(f"patch needs a transformers model, not {type(model).__name__}.", PATCH_FIRST)
     refuse_unsupported(model, may_have_norms)
-    _refuse_absent_weights(model)
+    if needs_weights:
+        _refuse_absent_weights(model)
 
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -78,11 +81,15 @@ def _refuse_absent_weights(model: nn.Module) -> None:
 
 
 def _refuse_replaced_modules(model: nn.Module, stock: nn.Module) -> None:
-    expected = {name: type(module) for name, module in stock.named_modules()}
-    found = {name: type(module) for name, module in model.named_modules()}
+    expected, found = _class_names(stock), _class_names(model)
+    kernels = tuple(f"{name}." for name, module in model.named_modules() if is_kernel(type(module)))
     for name in sorted(expected.keys() | found.keys()):
-        if expected.get(name) is not found.get(name):
+        if expected.get(name) != found.get(name) and not (name in expected and f"{name}.".startswith(kernels)):
             raise InputError(f"The module {name} has been replaced, added or removed.", PATCH_FIRST)
+
+
+def _class_names(model: nn.Module) -> dict[str, str]:
+    return {name: f"{type(module).__module__}.{type(module).__name__}" for name, module in model.named_modules()}
 
 
 def origins(*loaded: Any) -> list[Location]:

@@ -17,6 +17,7 @@ from ..output.staging import staged
 from ..progress import say
 from ..results.plan import Plan
 from ..results.rescue import Rescue, has_exploded
+from ..resume.frameworks import settings_for
 from ..resume.latest import Choice, RunFolder
 from .convert import Work
 
@@ -81,6 +82,10 @@ def rescue(
     if report.resume:
         script = choice.run.script.for_run(str(new_run.path), str(new_run.model), str(new_run.checkpoint))
         report = report.model_copy(update={"resume": report.resume.model_copy(update={"script": script})})
+    settings = None
+    if report.resume and report.resume.resumes:
+        places = {"model": new_run.model, "run": new_run.path, "checkpoint": new_run.checkpoint}
+        settings = settings_for(choice.folder, "auto_map" in work.fields, places)
     return Rescue(
         **dict(report),
         checkpoint=str(choice.folder),
@@ -88,6 +93,7 @@ def rescue(
         out=str(new_run.checkpoint),
         model=str(new_run.model),
         logits_exploded=has_exploded(report),
+        settings=settings,
     )
 
 

@@ -10,13 +10,15 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ..errors import InputError
-from ..options import EXIT_RESTART
+from ..launcher.journal import tell_launcher
+from ..options import DEFAULT_EVERY, EXIT_RESTART
 from ..progress import say
+from ..resume.names_file import RECORDED_NAMES
 from ..verbs.patchable import Preprocessors
 from . import traps
 from .catching import NextCall
 from .checkpoints import EarlierCheckpoints, forget_best
-from .parts import is_converted, is_first_process, is_true_anywhere
+from .parts import is_converted, is_first_process, is_on_one_node, is_true_anywhere
 from .replacement import WORK
 from .replay import Call
 from .restart import follow_rescue, load_skipped_optimizer
@@ -42,7 +44,7 @@ class LogitWatch(TrainerCallback, ExportableState):
             figures = watch.step(step, batch)
     """
 
-    def __init__(self, every: int = 50, rescue: bool = False) -> None:
+    def __init__(self, every: int = DEFAULT_EVERY, rescue: bool = False) -> None:
         if type(every) is not int or every < 1:
             raise InputError(f"every is {every!r}.", "Pass a whole number of optimizer steps, 1 or more.")
         if type(rescue) is not bool:
@@ -97,7 +99,8 @@ class LogitWatch(TrainerCallback, ExportableState):
             if self.rescue and training.resumed_from:
                 follow_rescue(training.trainer, training.resumed_from)
             _refuse_traps(training)
-        return {"args": {"every": self.every, "rescue": self.rescue}, "attributes": {}}
+        names = self._run.optimizer_names() if self._run else None
+        return {"args": {"every": self.every, "rescue": self.rescue}, "attributes": {}, RECORDED_NAMES: names}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         training = calling_training()
@@ -155,6 +158,7 @@ class LogitWatch(TrainerCallback, ExportableState):
             and not (checkpoint / "config.json").exists()
         ):
             config_to_save(self._run.model).save_pretrained(checkpoint)  # a restart needs it, and FSDP saves none
+        tell_launcher("saved", str(checkpoint.resolve()))
         is_due, self._rescues_on_save = self._rescues_on_save, False
         if is_due and (rescued := self._run.rescue(state.global_step)):
             self._note_rescue(state, rescued)
@@ -183,7 +187,8 @@ class LogitWatch(TrainerCallback, ExportableState):
     def _stop_for_restart(self, checkpoint: Path) -> NoReturn:
         """If `train` returned, the script would go on to save the exploded model as its result."""
         if is_first_process():
-            say(f"Stopping with exit code {EXIT_RESTART}. Start the same script again to resume from {checkpoint}")
+            say(f"Stopping with exit code {EXIT_RESTART}, to be started again from {checkpoint}")
+        tell_launcher("stopped on one node" if is_on_one_node() else "stopped on several nodes")
         self._stop()
         raise SystemExit(EXIT_RESTART)
 

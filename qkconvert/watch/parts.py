@@ -1,5 +1,6 @@
 """Find our way in a model that PEFT, torch.compile, DDP, FSDP or DeepSpeed may have wrapped."""
 
+import os
 from typing import Any
 
 import torch
@@ -60,6 +61,12 @@ def device_of(model: nn.Module) -> torch.device:
 
 def is_first_process() -> bool:
     return not is_distributed() or dist.get_rank() == 0
+
+
+def is_on_one_node() -> bool:
+    """torchrun and DeepSpeed each have a variable for the processes of a node."""
+    local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1
+    return not is_distributed() or int(local) == dist.get_world_size()
 
 
 def largest_of_all_processes(values: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from accelerate.utils import load_fsdp_optimizer
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..checkpoint.config import resolve
 from ..checkpoint.location import locate
@@ -23,6 +22,8 @@ from ..progress import say
 from ..resume.groups import training_of
 from ..resume.live import LiveOptimizer
 from ..resume.param_mapping import ParamMapping
+from ..verbs.internals import building_whole_models, whole_shape
+from ..verbs.kernels import stock_classes
 from ..verbs.live import turning_into
 from ..verbs.patchable import check_patchable
 from .parts import is_first_process, is_true_anywhere, qk_norms
@@ -31,6 +32,8 @@ from .traps import norms_would_be_dropped
 _NOTES = ("qk_norm_ballast", "qk_norm_cooling", GGUF_KEY, VLLM_KEY)
 
 
+@stock_classes()
+@building_whole_models()
 def follow_rescue(trainer: Any, checkpoint: Path) -> None:
     """If the checkpoint is a converted model's, make the Trainer's model that one. Call this before it is wrapped."""
     if not (checkpoint / "config.json").is_file():
@@ -42,11 +45,9 @@ def follow_rescue(trainer: Any, checkpoint: Path) -> None:
     if qk_norms(trainer.model):
         trainer.model.config.update(notes)  # a later rescue may have changed them
         return
-    if is_deepspeed_zero3_enabled():  # it shards each module as it is built
-        raise norms_would_be_dropped(checkpoint)
 
     try:
-        source = check_patchable(trainer.model, may_have_norms=False)
+        source = check_patchable(trainer.model, may_have_norms=False, needs_weights=not trainer.is_deepspeed_enabled)
         target = _target(source, saved, notes)
         _convert_and_reload(trainer, source, target, checkpoint)
     except (InputError, NoTargetError) as error:
@@ -110,7 +111,7 @@ def _load(model: nn.Module, target: Architecture, checkpoint: Path) -> None:
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
-    return {name: parameter.shape for name, parameter in model.named_parameters()}
+    return {name: whole_shape(parameter) for name, parameter in model.named_parameters()}
 
 
 def _rename_wrapped_layers(trainer: Any, source: Architecture, target: Architecture) -> None:

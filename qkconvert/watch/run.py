@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError, first_line
+from ..launcher.journal import tell_launcher
 from ..progress import say, warn
 from ..verbs.patchable import Preprocessors
 from ..verbs.replicas import Processes, all_processes
@@ -46,6 +47,7 @@ class WatchedRun:
                 rescue = self._rescuer(preprocessors, trainer_args)
         except Exception as fault:
             self._warn_once(f"LogitWatch can't rescue this run, and will only watch it. {first_line(fault)}.")
+            tell_launcher("not armed", first_line(fault))
         else:
             self._rescue = rescue
 
@@ -83,7 +85,7 @@ class WatchedRun:
         """Every process must call this together, in a run's first step. A rescue needs growth over what it finds."""
         if not self._rescue or self._trigger.initial_peak is not None:
             return
-        if peaks := measure(self.model, call).peaks:
+        if peaks := self._measure(call):
             self._trigger.initial_peak = self._unlogged[INITIAL_LOGIT] = max(peak.centered for peak in peaks.values())
             if self._trigger.initial_peak > EXPLODED_LOGIT:
                 self._warn_once(
@@ -100,11 +102,7 @@ class WatchedRun:
         if step % self._every:
             return {}
 
-        peaks, fault = measure(self.model, call)
-        if fault:
-            self._warn_of_fault("measure the attention logits", fault)
-        elif not peaks:
-            self._warn_once(f"LogitWatch saw no attention in {type(unwrapped(self.model)).__name__}, so logs nothing.")
+        peaks = self._measure(call)
         if not peaks:
             return {}
         if not self._rescue:
@@ -117,6 +115,25 @@ class WatchedRun:
         figures |= {f"{MAX_LOGIT}_layer_{layer}": peak.raw for layer, peak in peaks.items()}
         figures, self._unlogged = figures | self._unlogged, {}
         return figures
+
+    def _measure(self, call: Call | None) -> dict[int, Peak]:
+        peaks, fault = measure(self.model, call)
+        unseen = f"LogitWatch saw no attention in {type(unwrapped(self.model)).__name__}"
+        if fault:
+            self._warn_of_fault("measure the attention logits", fault)
+        elif not peaks:
+            self._warn_once(f"{unseen}, so logs nothing.")
+        if peaks:
+            tell_launcher("measured")
+        else:
+            tell_launcher("not measured", f"measuring failed ({first_line(fault)})" if fault else unseen)
+        return peaks
+
+    def optimizer_names(self) -> list[str] | None:
+        """Of its parameters in order, for a later `rescue`: its saved state only numbers them. Shards have names."""
+        names = {parameter: name for name, parameter in unwrapped(self.model).named_parameters()}
+        held = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        return [names[parameter] for parameter in held] if names.keys() >= set(held) else None
 
     def _warn_if_exploded(self, step: int, peaks: dict[int, Peak]) -> None:
         layer = max(peaks, key=lambda layer: peaks[layer].centered)

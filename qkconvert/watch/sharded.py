@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..families.architecture import Architecture
 from ..results.record import Report
 from ..text.data import batch_rows
+from ..verbs.internals import building_whole_models
 from ..verbs.patchable import Preprocessors, refuse_adapted, refuse_unsupported
 from ..verbs.replicas import Processes, all_processes
 from .batches import RecentBatches
@@ -50,6 +51,7 @@ class CheckpointRescue:
                 report = replacement.finish(self._args.device)
         return processes.from_first(report)
 
+    @building_whole_models()
     def _write_inputs(self, batches: RecentBatches, folder: Path) -> None:
         """What a sharded checkpoint lacks."""
         config = config_to_save(self._model)

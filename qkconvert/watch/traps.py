@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from ..errors import InputError
 from ..families.names import is_gain, is_qk_projection
+from ..families.refusals import LOAD_WITH_AUTO
 from ..files import read_json
 from .checkpoints import stored_names
 from .parts import decoder, is_converted, qk_norms, setting, unwrapped
@@ -23,7 +24,7 @@ def refuse_dropped_norms(model: nn.Module) -> None:
     needs_temperature = setting(model, "qk_norm_style") in ("per-head", "cosine")
     if not norms or (needs_temperature and not any(hasattr(norm, "temperature") for norm in norms)):
         cause = f"This converted model was loaded as {type(unwrapped(model)).__name__}, which drops its QK-norm."
-        raise InputError(cause, "Load it with AutoModelForCausalLM, or the Auto class of its task.")
+        raise InputError(cause, LOAD_WITH_AUTO)
 
 
 def refuse_mismatched_checkpoint(model: nn.Module, folder: Path) -> None:

@@ -1,0 +1,92 @@
+"""The frameworks whose users write settings and no Python: how to know a run of each, and what to change in it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.pickles import read_pickle
+from ..checkpoint.records import Record
+from ..errors import InputError
+from ..files import read_json
+from ..results.resumption import Settings
+
+
+@dataclass(frozen=True)
+class Framework:
+    title: str
+    arguments: str  # how the name of its class in training_args.bin begins
+    marker: str | None  # a file of its own, in a checkpoint or beside it. FSDP's shards come without the arguments
+    changes: dict[str, Any]  # "{model}", "{run}" and "{checkpoint}" are filled in, and so is a key of the marker's
+    deleted: tuple[str, ...] = ()
+    may_be_a_script: bool = False
+
+
+FRAMEWORKS = (
+    Framework(
+        "LLaMA-Factory",
+        "llamafactory.",
+        "trainer_log.jsonl",
+        {"model_name_or_path": "{model}", "output_dir": "{run}", "overwrite_output_dir": False},
+        deleted=("resume_from_checkpoint",),
+    ),
+    Framework(
+        "axolotl",
+        "axolotl.",
+        "tokens_state.json",
+        {"base_model": "{model}", "output_dir": "{run}", "auto_resume_from_checkpoints": True},
+        deleted=("model_type", "base_model_config", "resume_from_checkpoint"),
+    ),
+    Framework(
+        "ms-swift",
+        "swift.",
+        "args.json",
+        # It goes by the architecture, and would give the run Qwen's template.
+        {
+            **{"model": "{model}", "model_type": "{model_type}", "template": "{template}"},
+            **{"output_dir": "{run}", "resume_from_checkpoint": "{checkpoint}"},
+        },
+    ),
+    Framework(
+        "trl sft",
+        "trl.trainer.sft_config.",
+        None,
+        {"model_name_or_path": "{model}", "output_dir": "{run}", "resume_from_checkpoint": "{checkpoint}"},
+        may_be_a_script=True,
+    ),
+)
+
+
+def settings_for(old_checkpoint: Path, has_own_code: bool, places: dict[str, Path]) -> Settings | None:
+    """What its user must change to resume from the new run, if the old one's files show its framework."""
+    framework = _framework_of(old_checkpoint)
+    if framework is None:
+        return None
+    marker = _marker(framework, old_checkpoint)
+    known = read_json(marker) if marker and marker.suffix == ".json" else {}
+    changes = {}
+    for key, value in framework.changes.items():
+        with suppress(KeyError):  # the marker is gone
+            changes[key] = value.format_map(known | places) if isinstance(value, str) else value
+    changes |= {"trust_remote_code": True} if has_own_code else {}
+    return Settings(
+        framework=framework.title,
+        changes=changes,
+        deleted=list(framework.deleted),
+        may_be_a_script=framework.may_be_a_script,
+    )
+
+
+def _framework_of(checkpoint: Path) -> Framework | None:
+    with suppress(InputError):
+        arguments = read_pickle(checkpoint / "training_args.bin")
+        kind = arguments.kind if isinstance(arguments, Record) else ""
+        return next((each for each in FRAMEWORKS if kind.startswith(each.arguments)), None)
+    if (checkpoint / "trainer_state.json").is_file():
+        return next((each for each in FRAMEWORKS if _marker(each, checkpoint)), None)
+    return None
+
+
+def _marker(framework: Framework, checkpoint: Path) -> Path | None:
+    places = [folder / framework.marker for folder in (checkpoint, checkpoint.parent)] if framework.marker else []
+    return next(filter(Path.is_file, places), None)
