@@ -62,7 +62,9 @@ class Run:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES))
 
 
-TINY = Run(3e-3, 4e-2, 20, raised=700, stopped=900, end=1150, decay=150, save_every=50, batch=BATCH, held_out_batches=24)
+TINY = Run(
+    3e-3, 4e-2, 20, raised=700, stopped=900, end=1150, decay=150, save_every=50, batch=BATCH, held_out_batches=24
+)
 # With that rate for all of its weights, SmolLM2 is wrecked before any logit explodes.
 SMOLLM2 = Run(1e-2, 1e-1, 5, 10, 30, 45, 10, 10, 2, 8, pretrained="HuggingFaceTB/SmolLM2-135M", hot_layers=(8, 16, 24))
 RUNS = {"tiny": TINY, "smollm2": SMOLLM2}

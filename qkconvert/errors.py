@@ -20,6 +20,14 @@ class MachineError(InputError):
     """The machine stopped the work, not the input, so what is done so far is worth keeping."""
 
 
+class NotFinite(InputError):
+    """A model's weights or outputs hold NaN or infinity."""
+
+
+class DamagedState(InputError):
+    """A checkpoint's state turned out to be unusable as it was read. An earlier checkpoint may do."""
+
+
 class CheckFailed(InputError):
     """`patch` has left the model as it was, because the conversion failed its check. `report` has the figures."""
 

@@ -17,7 +17,6 @@ EXIT_RESTART = 75  # of a sharded run that has been rescued. It is EX_TEMPFAIL: 
 DEFAULT_EVERY = 50
 DEFAULT_HEADROOM = 2.0
 DEFAULT_MAX_KL = 0.05
-EXPLODED_CEILING = 200  # healthy small models stay under 150, and runs that diverge pass 1,000
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -46,10 +45,12 @@ class Options(BaseModel):
                 raise InputError(f"{origin} has the unknown key '{key:.60}'.", remedy) from None
             where = f"{origin}: {key}" if origin else f"--{key.replace('_', '-')}"
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-            if key == "max_logit":
-                reason += ", auto or none"
-            elif key == "max_kl":
-                reason += ", or none"
+            words = [
+                other["ctx"]["expected"]
+                for other in error.errors()[1:]
+                if other["loc"][0] == key and other["type"] == "literal_error"
+            ]
+            reason += "".join(f", or {word}".replace("'", "") for word in words)
             hint = did_you_mean(str(problem["input"]), (*get_args(Style), *get_args(Init), "auto", "none"))
             raise InputError(f"{where} can't be {problem['input']!r:.60}.", f"{hint}{reason}.") from None
 
@@ -96,6 +97,11 @@ class FitOptions(TextOptions):
     def limit(self, default: float) -> float | None:
         """`rms` and `ones` are asked for in the knowledge that they change the model."""
         return None if self.init != "ballast" and self.max_kl is None else super().limit(default)
+
+
+class RescueOptions(Options):
+    step: Annotated[Count, Field(ge=0)] | Literal["latest"] | None = None  # None is the latest before any damage
+    learning_rate: Annotated[Number, Field(gt=0)] | Literal["auto"] | None = None
 
 
 # What a run did if its recipe couldn't yet say.

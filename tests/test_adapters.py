@@ -13,7 +13,7 @@ from transformers import AutoModelForTokenClassification as AutoTagger
 from transformers.trainer_utils import align_special_tokens
 
 import qkconvert
-from qkconvert.checkpoint.folder import open_checkpoint
+from qkconvert.checkpoint.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft.*")
 
@@ -117,14 +117,14 @@ def test_a_wrappers_adapter_under_the_names_of_transformers_5_and_4(tmp_path, ad
     rename = {name: name.replace("model.language_model.", prefix) for name in tiny.tensors(adapter)}
     tiny.edit_tensors(adapter, lambda stored: stored.update({new: stored.pop(old) for old, new in rename.items()}))
     merged = open_checkpoint(adapter, "any").tensors
-    torch.testing.assert_close({name: merged.read(name) for name in merged.entries}, dict(expected))
+    torch.testing.assert_close({name: merged[name].load() for name in merged}, dict(expected))
 
 
 def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(tmp_path, adapter, out):
     base = tiny.save(tmp_path / "base", dtype=torch.bfloat16, **TIED)
     expected = train(adapter, base, target_modules="all-linear", modules_to_save=["lm_head"]).merge_and_unload()
     name = "model.layers.0.mlp.up_proj.weight"
-    torch.testing.assert_close(open_checkpoint(adapter).tensors.read(name), expected.get_parameter(name))
+    torch.testing.assert_close(open_checkpoint(adapter).tensors[name].load(), expected.get_parameter(name))
     tiny.convert(adapter, out, init="ones", tokens=64)
     found = tiny.tensors(out)
     assert {tensor.dtype for tensor in found.values()} == {torch.bfloat16}

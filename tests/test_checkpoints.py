@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import qkconvert
-from qkconvert.checkpoint.folder import open_checkpoint
+from qkconvert.checkpoint.checkpoint import open_checkpoint
 
 Q = "model.layers.1.self_attn.q_proj.weight"
 INDEX = "model.safetensors.index.json"
@@ -394,10 +394,10 @@ def test_narrow_weights_under_an_fp32_config_still_load_in_fp32(tmp_path, out):
 def test_settling_a_tied_head_leaves_the_opened_checkpoint_alone(source):
     with_config(tie_word_embeddings=True)(source)
     opened = open_checkpoint(source)
-    assert (opened.fetched().config.tie_word_embeddings, opened.config.tie_word_embeddings) == (False, True)
+    assert (opened.downloaded().config.tie_word_embeddings, opened.config.tie_word_embeddings) == (False, True)
     with_tensor("lm_head.weight", tiny.tensors(source)["model.embed_tokens.weight"].clone())(source)
     opened = open_checkpoint(source)
-    assert ("lm_head.weight" in opened.fetched().tensors, "lm_head.weight" in opened.tensors) == (False, True)
+    assert ("lm_head.weight" in opened.downloaded().tensors, "lm_head.weight" in opened.tensors) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from huggingface_hub import ModelCard
 from tiny import FAMILIES, STYLES
 
 from qkconvert import devices
+from qkconvert.formats import pretrained as shards
 from qkconvert.options import FitOptions
-from qkconvert.output import shards
 from qkconvert.results.record import read_record
 from qkconvert.text.selection import Selector
 
@@ -184,7 +184,7 @@ def test_large_models_come_in_several_shards(source_of, converted_of, out, monke
     assert [path.name for path in converted_of().glob("*.safetensors*")] == ["model.safetensors"]
     monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
     monkeypatch.setattr(shards, "_WHOLE_BYTES", 20_000)
-    monkeypatch.setattr("qkconvert.checkpoint.weights.BLOCK_ROWS", 50)
+    monkeypatch.setattr("qkconvert.lazy.BLOCK_ROWS", 50)
     tiny.convert(source_of(), out)
     assert len(list(out.glob("model-*-of-*.safetensors"))) > 1
     assert torch.equal(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(converted_of())))

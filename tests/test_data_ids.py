@@ -13,7 +13,8 @@ import torch
 import qkconvert
 from qkconvert import InputError
 from qkconvert.options import FitOptions
-from qkconvert.text.reading import IdOptions, read_rows
+from qkconvert.text.reading import read_rows
+from qkconvert.text.reading.token_files import IdOptions
 from qkconvert.text.selection import Selector
 
 RANDOM = np.random.default_rng(0)

@@ -16,8 +16,8 @@ import torch
 from resumed_deepspeed import RUNS, SAVED
 
 import qkconvert
-from qkconvert.checkpoint.pickles import read_pickle
-from qkconvert.resume.storage import write_pickle
+from qkconvert.formats.pickles.reader import read_pickle
+from qkconvert.formats.pickles.writer import write_pickle
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 IN_CI = ("zero3-bf16", "zero2-fp16")

@@ -12,7 +12,8 @@ import tiny
 import qkconvert
 from qkconvert.engine.converted_layers import ConvertedLayers
 from qkconvert.files import SCRATCH_PREFIX, replacing
-from qkconvert.output.destination import check_free, check_out, seal
+from qkconvert.output.destination import check_free, check_out
+from qkconvert.output.manifest import seal
 
 STORED = Path(__file__).parent / "stored" / "v1"
 

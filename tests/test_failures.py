@@ -15,7 +15,7 @@ import qkconvert
 from qkconvert.engine import walk
 from qkconvert.engine.converted_layers import ConvertedLayers
 from qkconvert.output import preflight
-from qkconvert.output.job import Job
+from qkconvert.output.job_record import JobRecord
 from qkconvert.output.staging import staged
 
 HEADROOM = "--headroom (was left out, now 3.0)"
@@ -96,7 +96,7 @@ def test_a_changed_job_starts_afresh_and_says_so(source, out, failing, change, c
 
 
 def test_two_runs_on_one_output_do_not_mix(source, out):
-    with staged(out, Job(heals=False, models={}, asked={}, resolved={}), overwrite=False) as stage:
+    with staged(out, JobRecord(heals=False, models={}, asked={}, resolved={}), overwrite=False) as stage:
         (stage.files / "mine").touch()
         with pytest.raises(qkconvert.InputError, match="Another run"):
             tiny.convert(source, out)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import qkconvert
-from qkconvert.checkpoint.folder import open_checkpoint
+from qkconvert.checkpoint.checkpoint import open_checkpoint
 from qkconvert.engine import attention, stores
 from qkconvert.engine.model import Model
 from qkconvert.engine.walk import Walk
@@ -43,7 +43,7 @@ def close(a, b):
 
 @pytest.fixture
 def in_pieces(monkeypatch):
-    monkeypatch.setattr("qkconvert.checkpoint.weights.BLOCK_ROWS", 50)
+    monkeypatch.setattr("qkconvert.lazy.BLOCK_ROWS", 50)
     monkeypatch.setattr(attention, "_QUERIES_PER_CHUNK", 40)
     monkeypatch.setattr(stores, "_BESIDE_A_LAYER", 0)
 

@@ -15,7 +15,7 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 
 import qkconvert
-from qkconvert.checkpoint.folder import open_checkpoint
+from qkconvert.checkpoint.checkpoint import open_checkpoint
 from qkconvert.healing import healer as healing
 from qkconvert.healing import student
 from qkconvert.healing.matching import AttentionMatching

@@ -11,7 +11,7 @@ import tiny
 from huggingface_hub import constants, hf_api, hf_hub_download
 
 import qkconvert
-from qkconvert.checkpoint import location
+from qkconvert import location
 
 REPO, COMMIT = "meta-llama/Meta-Llama-3-8B", "c0ffee" * 6 + "abcd"
 

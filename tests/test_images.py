@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 
 from qkconvert import InputError
-from qkconvert.checkpoint.folder import open_checkpoint
+from qkconvert.checkpoint.checkpoint import open_checkpoint
 from qkconvert.images.processor import expand, find_processor
 from qkconvert.images.reading import read_images
 from qkconvert.images.selection import selector_for

@@ -11,7 +11,7 @@ import torch
 
 from qkconvert.engine import walk
 from qkconvert.engine.converted_layers import ConvertedLayers
-from qkconvert.output import shards
+from qkconvert.formats import pretrained as shards
 from qkconvert.text.selection import Selector
 
 

@@ -17,10 +17,10 @@ import pytest
 import torch
 from torch.distributed.checkpoint import filesystem
 
-from qkconvert.checkpoint.lazy import Lazy, leaves, map_leaves
-from qkconvert.checkpoint.pickles import PIECE_BYTES, read_pickle
 from qkconvert.errors import InputError
-from qkconvert.resume.storage import write_pickle
+from qkconvert.formats.pickles.reader import PIECE_BYTES, read_pickle
+from qkconvert.formats.pickles.writer import write_pickle
+from qkconvert.lazy import Lazy, leaves, map_leaves
 
 
 class Stage(enum.IntEnum):

@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file
 
 import qkconvert
+from qkconvert.checkpoint import run as latest
 from qkconvert.output.new_run import NewRun
-from qkconvert.resume import latest
 from qkconvert.resume.run import SavedRun
 from qkconvert.text.builtin import documents
 

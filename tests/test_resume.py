@@ -14,7 +14,7 @@ import tiny
 import torch
 from torch.optim import AdamW
 
-from qkconvert.output import shards
+from qkconvert.formats import pretrained as shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -12,14 +12,14 @@ from optimizers import Muon
 from torch.optim import AdamW
 
 import qkconvert
-from qkconvert.checkpoint.lazy import Lazy, map_leaves
-from qkconvert.checkpoint.pickles import read_pickle
-from qkconvert.checkpoint.training_state import CannotCarry, OptimizerState, TrainingState
+from qkconvert.formats.format import CannotCarry, OptimizerState, TrainingState
+from qkconvert.formats.pickles.reader import read_pickle
+from qkconvert.formats.pickles.writer import write_pickle
 from qkconvert.images.selection import select
+from qkconvert.lazy import Lazy, map_leaves
 from qkconvert.options import FitOptions
 from qkconvert.resume.carry import Carry
 from qkconvert.resume.param_mapping import ParamMapping
-from qkconvert.resume.storage import write_pickle
 from qkconvert.resume.weight_copies import WeightCopies
 from qkconvert.verbs.patch import fit
 from qkconvert.verbs.patchable import check_patchable
@@ -39,7 +39,7 @@ class Rescue:
             fitted = fit(self.source, architecture, corpus, options, torch.device("cpu"), folder)
         self.converted, self.mapping = fitted.converted, ParamMapping(fitted.source, fitted.target)
         self.target = fitted.target.build().requires_grad_()
-        self.target.load_state_dict({name: self.converted.tensors.read(name) for name in self.target.state_dict()})
+        self.target.load_state_dict({name: self.converted.tensors[name].load() for name in self.target.state_dict()})
 
     def stepped(self, script):
         """Its state comes from real gradients, and the weights stay as they are."""

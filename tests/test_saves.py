@@ -15,9 +15,8 @@ import torch.distributed.checkpoint as dcp
 from torch.optim.swa_utils import AveragedModel
 
 import qkconvert
-from qkconvert.checkpoint.lazy import Lazy
-from qkconvert.checkpoint.sharded import Layout
-from qkconvert.resume.sharded import write_sharded
+from qkconvert.formats.distributed import Layout, write_sharded
+from qkconvert.lazy import Lazy
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 Q, UP = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.mlp.up_proj.weight"

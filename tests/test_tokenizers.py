@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, dynamic_module_utils
 
 import qkconvert
-from qkconvert.checkpoint.location import locate
 from qkconvert.checkpoint.tokenizer import load_tokenizer, tokenizer_difference
+from qkconvert.location import locate
 from qkconvert.output.tokenizer import copy_tokenizer
 
 

@@ -20,7 +20,7 @@ def converted(converted_of, tmp_path):
 @pytest.mark.parametrize(("family", "style"), [("llama", "qwen3"), ("qwen2", "per-head"), ("mixtral", "cosine")])
 def test_kl_is_what_transformers_gives_on_the_same_text(source_of, converted_of, tmp_path, monkeypatch, family, style):
     converted = converted_of(family, style)
-    monkeypatch.setattr("qkconvert.checkpoint.weights.BLOCK_ROWS", 50)  # so that the head comes in several blocks
+    monkeypatch.setattr("qkconvert.lazy.BLOCK_ROWS", 50)  # so that the head comes in several blocks
     text = "".join(f"{i} squared is {i * i}. " for i in range(40))
     (tmp_path / "text.txt").write_text(text)
     result = qkconvert.verify(source_of(family), converted, data=tmp_path / "text.txt", tokens=256)

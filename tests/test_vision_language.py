@@ -14,7 +14,7 @@ import transformers
 from tiny_vision_language import VISION_LANGUAGE_MODELS
 
 import qkconvert
-from qkconvert.checkpoint.folder import open_checkpoint
+from qkconvert.checkpoint.checkpoint import open_checkpoint
 from qkconvert.engine.model import Model
 from qkconvert.engine.walk import Walk
 from qkconvert.images.selection import selector_for

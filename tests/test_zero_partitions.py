@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from qkconvert.checkpoint.lazy import Lazy
-from qkconvert.checkpoint.zero.partitions import Overlapping, Partitioning
+from qkconvert.formats.zero.partitions import Overlapping, Partitioning
+from qkconvert.lazy import Lazy
 
 WEIGHTS = {
     "a": torch.tensor([[1.0, 2], [3, 4]]),

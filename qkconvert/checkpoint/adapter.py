@@ -14,28 +14,44 @@ from ..families.architecture import Architecture
 from ..families.family import RawConfig
 from ..families.refusals import UNQUANTIZED
 from ..families.tasks import SCORE_HEAD
-from ..files import RESTORE
-from .beside import refuse_other_trained_tensors
-from .config import resolve
-from .duplicates import check_duplicate_weights
-from .location import Location, locate
-from .lora import SETTINGS_FILE, Parts, Settings, parts_by_tensor, read_settings
-from .weights import ADAPTER_FILES, ENTRY_FILES, Weights
+from ..files import RESTORE, read_json
+from ..formats.parts import has_optimizer_files, step_in_name
+from ..formats.pretrained import ADAPTER_FILES, ENTRY_FILES
+from ..location import Location, locate
+from ..results.record import RECORD_FILE
+from .config import MAX_CONFIG_BYTES, resolve
+from .inventory import Inventory
+from .lora import SETTINGS_FILE, AdapterParts, LoraSettings, parts_by_tensor, read_settings
+from .weights import Weights, exported_weights
 
-_TRAINING_STATE = re.compile(r"optimizer(\.pt|\.bin|_0/.+)|[^/]+/[^/]*_optim_states\.pt")
+_TENSOR_FILE = re.compile(r"[^/]+\.(safetensors|bin|pt|pth|ckpt)")
+_ACCOUNTED_FOR = re.compile(
+    r"""
+    adapter_model\.\w+
+    | value_head\.\w+  # it is copied
+    | pytorch_model_fsdp\.bin  # FSDP's second copy of the adapter
+    | (optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|dl_state_dict|custom_checkpoint).*
+    """,  # "rng_state_3.pth"
+    re.VERBOSE,
+)
+_REFERENCE_ADAPTERS = ("ref", "reference")  # preference training keeps a frozen copy of the adapter under these names
 
 
 @dataclass(frozen=True)
 class Adapter:
-    location: Location
-    settings: Settings
+    inventory: Inventory
+    settings: LoraSettings
     weights: Weights  # under peft's names
     base: Location
 
     @property
+    def location(self) -> Location:
+        return self.inventory.location
+
+    @property
     def class_ending(self) -> str | None:
         """The ending of the class that it was trained on, unless that is a language model."""
-        settings, keys = self.settings, self.weights.entries
+        settings, keys = self.settings, self.weights.tensors
         mapped = str(settings.auto_mapping.get("base_model_class"))
         if settings.task_type == "TOKEN_CLS" or mapped.endswith("ForTokenClassification"):
             return "ForTokenClassification"
@@ -46,8 +62,8 @@ class Adapter:
             return "Model"
         return None
 
-    def parts(self, architecture: Architecture) -> dict[str, Parts]:
-        return parts_by_tensor(self.weights, self.settings, architecture)
+    def parts(self, architecture: Architecture) -> dict[str, AdapterParts]:
+        return parts_by_tensor(self.location.name, self.weights.tensors, self.settings, architecture)
 
     def config_over(self, raw: RawConfig) -> RawConfig:
         """The base's config, with the class, the labels and the vocabulary that the adapter was trained with."""
@@ -63,8 +79,8 @@ class Adapter:
         return raw
 
     def warnings(self) -> list[str]:
-        warnings = check_duplicate_weights(self.weights)
-        if any(map(_TRAINING_STATE.fullmatch, self.location.sizes)):
+        warnings = list(self.weights.warnings)
+        if has_optimizer_files(self.location):
             warnings.append(
                 "This checkpoint's optimizer state belongs to the adapter, and is not carried: the output is a whole "
                 "model. Start a new run from it, with a new adapter and a new warm-up."
@@ -98,7 +114,8 @@ def open_adapter(location: Location, must_be_whole: bool) -> Adapter | None:
         raise InputError(f"{location.name} holds a PEFT adapter's {SETTINGS_FILE}, but no {ADAPTER_FILES[0]}.", RESTORE)
     settings = read_settings(location)
     refuse_other_trained_tensors(location)
-    return Adapter(location, settings, Weights(location, str, file), _find_base(location, settings))
+    weights = exported_weights(location, file, str, looks_beside=True)
+    return Adapter(Inventory(location), settings, weights, _find_base(location, settings))
 
 
 def _refuse_whole_weights(location: Location) -> None:
@@ -110,7 +127,7 @@ def _refuse_whole_weights(location: Location) -> None:
         )
 
 
-def _find_base(adapter: Location, settings: Settings) -> Location:
+def _find_base(adapter: Location, settings: LoraSettings) -> Location:
     name, remedy = settings.base_model_name_or_path, _name_the_base(adapter, "the model that it was trained on")
     if not name:
         raise InputError(f"The adapter {adapter.name} names no base model.", remedy)
@@ -137,3 +154,47 @@ def _name_the_base(adapter: Location, wanted: str) -> str:
         if adapter.repo
         else f"Set {keys}."
     )
+
+
+def refuse_adapter_in_subfolder(location: Location) -> None:
+    """Some trainers save the untouched base, with all of the training in a folder inside it."""
+    for file in location.sizes:
+        subfolder, _, name = file.partition("/")
+        if name != SETTINGS_FILE or _is_accounted_for(location, subfolder):
+            continue
+        cause = f"{location.name} has a LoRA adapter in {subfolder}/, whose training would be left out."
+        folder = "DIR" if location.repo else location.name
+        remedy = f"To convert that adapter, pass {folder}/{subfolder}"
+        if SETTINGS_FILE not in location.sizes:
+            remedy += f", with base_model_name_or_path in its {SETTINGS_FILE} set to {folder}"
+        remedy += f". If it is merged already, or not wanted, move {subfolder}/ elsewhere."
+        if location.repo:
+            remedy = f"Make a copy with `hf download {location.repo} --local-dir DIR`. {remedy}"
+        raise InputError(cause, remedy)
+
+
+def refuse_other_trained_tensors(adapter: Location) -> None:
+    """Some trainers save what peft doesn't in a file of their own, such as LLaVA's non_lora_trainables.bin."""
+    for file in adapter.sizes:
+        if _TENSOR_FILE.fullmatch(file) and not _ACCOUNTED_FOR.fullmatch(file):
+            cause = f"{adapter.name} holds {file} beside its adapter, and those tensors would be left out."
+            remedy = "If they were trained, merge the model with the trainer's own script, and pass the result."
+            raise InputError(cause, f"{remedy} If not, move that file elsewhere.")
+
+
+def _is_accounted_for(location: Location, subfolder: str) -> bool:
+    """Whether the adapter in a subfolder is an earlier state of the model that was given, or already part of it."""
+    if subfolder == "adapter" and RECORD_FILE in location.sizes:  # healing keeps the adapter that it merged
+        return True
+    is_checkpoint = (
+        step_in_name(subfolder) is not None
+        or subfolder == "last-checkpoint"
+        or f"{subfolder}/trainer_state.json" in location.sizes
+    )
+    if SETTINGS_FILE in location.sizes:
+        return bool(is_checkpoint) or subfolder in _REFERENCE_ADAPTERS
+    if not is_checkpoint:
+        return False
+    # A run's folder ends with its merged model, unless the run was saved into its own base.
+    base = read_json(location.fetch(f"{subfolder}/{SETTINGS_FILE}"), MAX_CONFIG_BYTES).get("base_model_name_or_path")
+    return bool(base) and os.path.realpath(str(base)) != str(location.folder)

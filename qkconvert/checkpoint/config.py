@@ -13,9 +13,11 @@ from ..families.own_code import is_makers_repository, is_rewritten, named_code
 from ..families.refusals import SUPPORTED, refuse_absent
 from ..families.translation import allows_partial_rope, translate
 from ..files import read_json
-from .layouts import refuse_other_layouts
-from .location import Location
-from .weights import weight_files
+from ..formats.foreign import refuse_other_layouts
+from ..location import Location
+from .inventory import Inventory
+from .shapes import check_saved_whole
+from .weights import stored_weights
 
 MAX_CONFIG_BYTES = 4 * 2**20
 _FIX = "Correct config.json, or download the model again."
@@ -33,11 +35,12 @@ _SIZE_LIMITS = {
 }
 
 
-def read_config(location: Location) -> RawConfig:
+def read_config(inventory: Inventory) -> RawConfig:
+    location = inventory.location
     if "config.json" in location.sizes:
         return read_json(location.fetch("config.json"), MAX_CONFIG_BYTES)
     try:
-        weight_files(location, None)
+        check_saved_whole(location.name, stored_weights(inventory, str).tensors)
     except InputError:  # then a config would not be enough
         refuse_other_layouts(location)
     remedy = "Give --config the model that the run began from, or pass a folder written by save_pretrained."

@@ -6,7 +6,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ..families.runtimes import ExportFeatures
-from .folder import Checkpoint
+from .checkpoint import Checkpoint
 
 _PROBE = "It'S 12345.\n\n  (Done)_twice\r\n"
 

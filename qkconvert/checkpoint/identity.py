@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..families.architecture import Architecture
+from ..lazy import Tensors
 from ..results.record import Source
-from .tensors import Tensors
 
 
 def describe(name: str, revision: str | None, architecture: Architecture, tensors: Tensors) -> Source:
@@ -17,10 +17,10 @@ def describe(name: str, revision: str | None, architecture: Architecture, tensor
         for key in architecture.qk_tensor_names(layer):
             if key not in tensors:
                 continue
-            tensor = tensors.read(key)
+            tensor = tensors[key].load()
             if not tensor.isfinite().all():
                 raise InputError(f"{key} holds NaN or infinity.", "Use a checkpoint from before it diverged.")
-            digest.update(_bytes(tensor[::8].to(tensors.entries[key].dtype)))  # a merge, as it would be saved
+            digest.update(_bytes(tensor[::8].to(tensors[key].dtype)))  # a merge, as it would be saved
     return Source(
         name=name,
         revision=revision,
@@ -33,8 +33,8 @@ def describe(name: str, revision: str | None, architecture: Architecture, tensor
 def fingerprint(tensors: Tensors) -> str:
     """A digest of a sample of every tensor, which outlives copying the files."""
     digest = hashlib.sha256()
-    for name, entry in sorted(tensors.entries.items()):
-        digest.update(_bytes(next(tensors.row_blocks(name))[::64] if len(entry.shape) > 1 else tensors.read(name)))
+    for name, entry in sorted(tensors.items()):
+        digest.update(_bytes(next(entry.rows())[::64] if len(entry.shape) > 1 else tensors[name].load()))
     return digest.hexdigest()[:16]
 
 

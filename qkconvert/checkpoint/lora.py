@@ -1,6 +1,7 @@
 """What peft saves of a LoRA adapter: its settings, and the part that each of its tensors plays."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -9,9 +10,9 @@ from pydantic import BaseModel, BeforeValidator, FiniteFloat, PositiveInt, Valid
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import RESTORE, read_json
+from ..lazy import Stored
+from ..location import Location
 from .config import MAX_CONFIG_BYTES
-from .location import Location
-from .weights import Entry, Weights
 
 SETTINGS_FILE = "adapter_config.json"
 MERGE_WITH_PEFT = "Load it with peft, merge it with merge_and_unload, save that with save_pretrained, and pass it."
@@ -44,7 +45,7 @@ _FIELD_BY_ROLE = {
 _Pattern = Annotated[re.Pattern[str], BeforeValidator(lambda key: rf"(.*\.)?({key})$")]  # the end of a module's path
 
 
-class Settings(BaseModel):
+class LoraSettings(BaseModel):
     """The keys of adapter_config.json that merging reads, with peft's defaults."""
 
     peft_type: Literal["LORA"]
@@ -77,11 +78,11 @@ def _first_match(patterns: dict[re.Pattern[str], Any], module: str, default: Any
     return next((value for pattern, value in patterns.items() if pattern.match(module)), default)
 
 
-def read_settings(location: Location) -> Settings:
+def read_settings(location: Location) -> LoraSettings:
     stored = read_json(location.fetch(SETTINGS_FILE), MAX_CONFIG_BYTES)
     stored = {key: value for key, value in stored.items() if value is not None}
     try:
-        settings = Settings.model_validate(stored)
+        settings = LoraSettings.model_validate(stored)
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         if key in stored and key in ("peft_type", "task_type"):
@@ -89,7 +90,7 @@ def read_settings(location: Location) -> Settings:
         raise InputError(f"{key} in {SETTINGS_FILE} of {location.name} is missing or not valid.", RESTORE) from None
     if settings.init_lora_weights not in _STARTS:
         raise _unsupported(location, "init_lora_weights", settings.init_lora_weights)
-    for key in sorted(stored.keys() - Settings.model_fields.keys() - _NO_PART_IN_MERGING):
+    for key in sorted(stored.keys() - LoraSettings.model_fields.keys() - _NO_PART_IN_MERGING):
         if stored[key]:
             raise _unsupported(location, key, stored[key])
     return settings
@@ -106,39 +107,41 @@ def _unsupported(location: Location, key: str, value: Any) -> InputError:
 
 
 @dataclass
-class Parts:
+class AdapterParts:
     """What an adapter holds for one of the model's tensors."""
 
     module: str = ""  # as peft called it, which the patterns match
-    frozen: Entry | None = None  # the base's own tensor, saved again: resized, perhaps, or a trained bias
-    copy: Entry | None = None  # a trained copy, from modules_to_save. Unlike `frozen`, it is tied to nothing
-    down: Entry | None = None
-    up: Entry | None = None
-    magnitude: Entry | None = None
+    frozen: Stored | None = None  # the base's own tensor, saved again: resized, perhaps, or a trained bias
+    copy: Stored | None = None  # a trained copy, from modules_to_save. Unlike `frozen`, it is tied to nothing
+    down: Stored | None = None
+    up: Stored | None = None
+    magnitude: Stored | None = None
 
     @property
-    def whole(self) -> Entry | None:
+    def whole(self) -> Stored | None:
         return self.copy or self.frozen
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[Stored]:
         return [entry for entry in (self.frozen, self.copy, self.down, self.up, self.magnitude) if entry]
 
 
-def parts_by_tensor(weights: Weights, settings: Settings, architecture: Architecture) -> dict[str, Parts]:
-    found: dict[str, Parts] = {}
-    for key, entry in weights.entries.items():
+def parts_by_tensor(
+    name: str, tensors: Mapping[str, Stored], settings: LoraSettings, architecture: Architecture
+) -> dict[str, AdapterParts]:
+    found: dict[str, AdapterParts] = {}
+    for key, entry in tensors.items():
         module, role, last = _split(key.removeprefix("base_model.model."), settings)
-        parts = found.setdefault(architecture.name_of(f"{module}.{last}"), Parts(module))
+        parts = found.setdefault(architecture.name_of(f"{module}.{last}"), AdapterParts(module))
         twin = getattr(parts, role)
         if twin and not (role == "copy" and ".modules_to_save." in key + twin.key):  # peft saves that under two names
-            raise InputError(f"The adapter {weights.location.name} holds both {twin.key} and {key}.", MERGE_WITH_PEFT)
+            raise InputError(f"The adapter {name} holds both {twin.key} and {key}.", MERGE_WITH_PEFT)
         setattr(parts, role, entry)
     return found
 
 
-def _split(key: str, settings: Settings) -> tuple[str, str, str]:
-    """A key's module, its field of `Parts`, and the tensor of that module that it bears on."""
+def _split(key: str, settings: LoraSettings) -> tuple[str, str, str]:
+    """A key's module, its field of `AdapterParts`, and the tensor of that module that it bears on."""
     if not (match := _KEY.fullmatch(key)):
         module, _, last = key.rpartition(".")
         return module, "copy" if settings.saves_whole(key) else "frozen", last

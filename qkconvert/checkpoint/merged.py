@@ -1,8 +1,8 @@
 """A base's tensors with a LoRA adapter merged in, each a few rows at a time as it is read."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,128 +10,130 @@ from torch import Tensor
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import RESTORE
+from ..formats.pretrained import FLOATS
+from ..lazy import BLOCK_ROWS, Lazy, Stored
 from .adapter import Adapter
-from .lora import MERGE_WITH_PEFT, SETTINGS_FILE, Parts
+from .lora import MERGE_WITH_PEFT, SETTINGS_FILE, AdapterParts, LoraSettings
 from .shapes import check_gathered, check_tensors, expected_shapes
-from .tensors import BLOCK_ROWS, Tensors
-from .weights import FLOATS, Entry, Weights
 
 # Sums are taken in float64, so that another machine rounds them alike: `verify` and `heal` compare them bit for bit.
 _PIECE_ROWS = 256
 
 
-class Merged(Tensors):
+def merged(base: Mapping[str, Stored], adapter: Adapter, architecture: Architecture) -> dict[str, Stored]:
     """The tensors that compute what peft's unmerged model does. A tied head may be parted from its embedding."""
+    found = adapter.parts(architecture)
+    usual = max(base.values(), key=lambda tensor: tensor.nbytes).dtype
+    tensors = {}
+    for name, start in _starts(base, adapter, architecture, found).items():
+        if name in found or start is not base.get(name):
+            merge = _Merge(start, found.get(name, AdapterParts()), adapter.settings, name == architecture.embedding)
+            dtype = base[name].dtype if name in base else usual
+            start = replace(start, dtype=dtype, load=merge.load, stream=None, blocks=merge.rows, is_unrounded=True)
+        tensors[name] = start
+    _check_adapter(adapter, architecture, found, tensors)
+    with adapter.blaming_base():
+        check_tensors(adapter.base.name, architecture, tensors)
+    return tensors
 
-    entries: dict[str, Entry]
 
-    def __init__(self, base: Weights, adapter: Adapter, architecture: Architecture) -> None:
-        self._base, self._adapter, self._embedding = base, adapter, architecture.embedding
-        self._parts = adapter.parts(architecture)
-        # Where each tensor is read from, before any low-rank update. Another task's class drops the base's head.
-        self._starts = {n: (base, n) for n in base.entries if architecture.owns(n) or not adapter.class_ending}
-        self._starts |= {name: (adapter.weights, p.whole.key) for name, p in self._parts.items() if p.whole}
-        if architecture.head and architecture.config.tie_word_embeddings and architecture.embedding in base:
-            self._untie(base, architecture.embedding, architecture.head)
-        usual = max(base.entries.values(), key=lambda entry: entry.nbytes).dtype
-        self.entries = {
-            name: replace(weights.entries[key], dtype=base.entries[name].dtype if name in base else usual)
-            for name, (weights, key) in self._starts.items()
-        }
-        self.unrounded = {name for name, start in self._starts.items() if name in self._parts or start[0] is not base}
-        _check_adapter(adapter, architecture, self._parts, self.entries)
-        with adapter.blaming_base():
-            check_tensors(base.location.name, architecture, self.entries)
+def check_trained(base: Mapping[str, Stored], adapter: Adapter, architecture: Architecture) -> None:
+    """Raises if the merge would be the base again, or would lose all that the low-rank matrices learned."""
+    title, found = f"The adapter {adapter.location.name}", adapter.parts(architecture)
+    low_rank = [parts for parts in found.values() if parts.up]
+    if low_rank and not any(adapter.settings.scale(parts.module) for parts in low_rank):
+        cause = f"{title} has a lora_alpha of 0, so its LoRA weights change nothing."
+        raise InputError(cause, f"Set lora_alpha in {SETTINGS_FILE} to the value that it was trained with.")
+    if not any(_changes(parts, base.get(name)) for name, parts in found.items()):
+        cause = f"{title} changes nothing in its base: it is untrained, or was saved without its trained weights."
+        raise InputError(cause, f"Save it again from the trained model, or pass the base, {adapter.base.name}.")
 
-    def read(self, name: str) -> Tensor:
-        (weights, key), parts = self._starts[name], self._parts.get(name, Parts())
-        if parts.down:
-            merged = torch.empty(self.entries[name].shape)
-            for rows, piece in zip(merged.split(_PIECE_ROWS), self._pieces(name), strict=True):
+
+def _changes(parts: AdapterParts, base: Lazy | None) -> bool:
+    if parts.up and all(factor.load().any() for factor in (parts.up, parts.down) if factor):
+        return True
+    return parts.whole is not None and (base is None or not parts.whole.equals(base.to(parts.whole.dtype)))
+
+
+def _starts(
+    base: Mapping[str, Stored], adapter: Adapter, architecture: Architecture, found: dict[str, AdapterParts]
+) -> dict[str, Stored]:
+    """Each tensor before any low-rank update. Another task's class drops the base's head."""
+    starts = {name: tensor for name, tensor in base.items() if architecture.owns(name) or not adapter.class_ending}
+    starts |= {name: parts.whole for name, parts in found.items() if parts.whole}
+    embedding, head = architecture.embedding, architecture.head
+    if not (head and architecture.config.tie_word_embeddings and embedding in base):
+        return starts
+    pair = {name: found.get(name, AdapterParts()) for name in (embedding, head)}
+    if any(parts.entries for parts in pair.values()):  # then each of the tied pair has a start of its own
+        shared = pair[embedding].frozen or pair[head].frozen
+        if adapter.settings.ensure_weight_tying:
+            shared = pair[embedding].copy or shared
+        starts |= {name: shared or base[embedding] for name, parts in pair.items() if not parts.whole}
+    return starts
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """One tensor, in fp32."""
+
+    start: Lazy
+    parts: AdapterParts
+    settings: LoraSettings
+    is_embedding: bool
+
+    def load(self) -> Tensor:
+        if self.parts.down:
+            merged = torch.empty(self.start.shape)
+            for rows, piece in zip(merged.split(_PIECE_ROWS), self._pieces(), strict=True):
                 rows.copy_(piece)
             return merged
-        if parts.up:  # LoRA's own bias
-            return (weights.read(key) + self._adapter.settings.scale(parts.module) * self._read(parts.up)).float()
-        return weights.read(key).float() if name in self.unrounded else weights.read(key)
+        if self.parts.up:  # LoRA's own bias
+            return (self.start.load() + self._scale * self.parts.up.load().double()).float()
+        return self.start.load().float()
 
-    def row_blocks(self, name: str) -> Iterator[Tensor]:
-        weights, key = self._starts[name]
-        if not self._parts.get(name, Parts()).down:
-            yield from (block.float() if name in self.unrounded else block for block in weights.row_blocks(key))
-            return
-        pieces = self._pieces(name)
-        while block := list(itertools.islice(pieces, BLOCK_ROWS // _PIECE_ROWS)):
-            yield torch.cat(block)
+    def rows(self) -> Iterator[Tensor]:
+        if self.parts.down:
+            pieces = self._pieces()
+            while block := list(itertools.islice(pieces, BLOCK_ROWS // _PIECE_ROWS)):
+                yield torch.cat(block)
+        else:
+            yield from self.load().split(BLOCK_ROWS) if self.parts.up else map(Tensor.float, self.start.rows())
 
-    def check_trained(self) -> None:
-        """Raises if the merge would be the base again, or would lose all that the low-rank matrices learned."""
-        title, settings = f"The adapter {self._adapter.location.name}", self._adapter.settings
-        low_rank = [parts for parts in self._parts.values() if parts.up]
-        if low_rank and not any(settings.scale(parts.module) for parts in low_rank):
-            cause = f"{title} has a lora_alpha of 0, so its LoRA weights change nothing."
-            raise InputError(cause, f"Set lora_alpha in {SETTINGS_FILE} to the value that it was trained with.")
-        if not any(map(self._is_changed, self._parts)):
-            cause = f"{title} changes nothing in its base: it is untrained, or was saved without its trained weights."
-            remedy = f"Save it again from the trained model, or pass the base, {self._adapter.base.name}."
-            raise InputError(cause, remedy)
+    @property
+    def _scale(self) -> float:
+        return self.settings.scale(self.parts.module)
 
-    def _is_changed(self, name: str) -> bool:
-        parts = self._parts[name]
-        if parts.up and all(self._read(factor).any() for factor in (parts.up, parts.down) if factor):
-            return True
-        if not parts.whole:
-            return False
-        if name not in self._base or self._base.entries[name].shape != parts.whole.shape:
-            return True
-        pairs = zip(self._adapter.weights.row_blocks(parts.whole.key), self._base.row_blocks(name), strict=True)
-        return not all(torch.equal(saved, base.to(saved.dtype)) for saved, base in pairs)
-
-    def _pieces(self, name: str) -> Iterator[Tensor]:
+    def _pieces(self) -> Iterator[Tensor]:
         """The merged matrix, a few rows at a time. DoRA sets the length of each row, or of an embedding's columns."""
-        sums, magnitude = self._sums(name), self._parts[name].magnitude
-        if magnitude and name == self._embedding:
-            lengths = torch.stack([piece.square().sum(0) for piece in self._sums(name)]).sum(0).sqrt()
-            factors = self._read(magnitude) / lengths
+        sums, magnitude = self._sums(), self.parts.magnitude
+        if magnitude and self.is_embedding:
+            lengths = torch.stack([piece.square().sum(0) for piece in self._sums()]).sum(0).sqrt()
+            factors = magnitude.load().double() / lengths
             sums = (piece * factors for piece in sums)
         elif magnitude:
-            wanted = self._read(magnitude).split(_PIECE_ROWS)
+            wanted = magnitude.load().double().split(_PIECE_ROWS)
             sums = (piece * (m / piece.norm(dim=1))[:, None] for piece, m in zip(sums, wanted, strict=True))
         return (piece.float() for piece in sums)
 
-    def _sums(self, name: str) -> Iterator[Tensor]:
-        (weights, key), parts = self._starts[name], self._parts[name]
-        assert parts.up and parts.down
-        left, right = self._read(parts.up), self._read(parts.down)
-        if name == self._embedding:
+    def _sums(self) -> Iterator[Tensor]:
+        assert self.parts.up and self.parts.down
+        left, right = self.parts.up.load().double(), self.parts.down.load().double()
+        if self.is_embedding:
             left, right = right.T.contiguous(), left.T.contiguous()
-        pieces = (piece for block in weights.row_blocks(key) for piece in block.split(_PIECE_ROWS))
+        pieces = (piece for block in self.start.rows() for piece in block.split(_PIECE_ROWS))
         for piece, rows in zip(pieces, left.split(_PIECE_ROWS), strict=True):
-            yield piece.double().addmm(rows, right, alpha=self._adapter.settings.scale(parts.module))
-
-    def _read(self, entry: Entry) -> Tensor:
-        return self._adapter.weights.read(entry.key).double()
-
-    def _untie(self, base: Weights, embedding: str, head: str) -> None:
-        """Give each of a tied pair its own start, if the adapter touches either."""
-        pair = {name: self._parts.get(name, Parts()) for name in (embedding, head)}
-        if not any(parts.entries for parts in pair.values()):
-            return
-        shared = pair[embedding].frozen or pair[head].frozen
-        if self._adapter.settings.ensure_weight_tying:
-            shared = pair[embedding].copy or shared
-        for name, parts in pair.items():
-            if not parts.whole:
-                self._starts[name] = (self._adapter.weights, shared.key) if shared else (base, embedding)
+            yield piece.double().addmm(rows, right, alpha=self._scale)
 
 
 def _check_adapter(
-    adapter: Adapter, architecture: Architecture, found: dict[str, Parts], entries: dict[str, Entry]
+    adapter: Adapter, architecture: Architecture, found: dict[str, AdapterParts], entries: dict[str, Stored]
 ) -> None:
     """Raises unless every tensor of the adapter fits its place, and all that its settings promise are there."""
-    title, stored = f"The adapter {adapter.location.name}", list(adapter.weights.entries.values())
+    title, stored = f"The adapter {adapter.location.name}", list(adapter.weights.tensors.values())
     if not stored:
         raise InputError(f"{title} holds no tensors.", "Save it again; under ZeRO-3 or FSDP, gather its weights first.")
-    matrices: list[Entry] = []
+    matrices: list[Stored] = []
     for parts in found.values():
         if parts.down:
             matrices += filter(None, (parts.down, parts.up))
@@ -151,7 +153,7 @@ def _check_adapter(
             raise InputError(cause, "Save it again from the trained model, with save_embedding_layers=True.")
 
 
-def _check_parts(adapter: Adapter, parts: Parts, shape: tuple[int, ...], is_embedding: bool) -> None:
+def _check_parts(adapter: Adapter, parts: AdapterParts, shape: tuple[int, ...], is_embedding: bool) -> None:
     title, rank = f"The adapter {adapter.location.name}", adapter.settings.rank(parts.module)
     wanted = {"whole": shape} if parts.whole else {}
     if len(shape) == 2 and (parts.down or parts.up or parts.magnitude):

@@ -6,20 +6,17 @@ from collections.abc import Collection, Container, Mapping
 
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
-from ..families.names import is_gain, is_output_bias, is_projection_weight
+from ..families.names import is_foreign_attention, is_gain, is_output_bias, is_projection_weight
 from ..families.refusals import UNQUANTIZED, dropped_norms
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE
-from .weights import FLOATS, Entry
+from ..formats.foreign import EXPORT
+from ..formats.pretrained import FLOATS
+from ..lazy import Stored
 
 _MISMATCH = "Use the config.json that was saved with these weights."
 _QUANTIZERS = re.compile(r"\.(qweight|qzeros|weight_(packed|scale(_inv)?)|scales|absmax|SCB)$")
 _PEFT = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|original_module)\.")
-_TORCHTITAN = re.compile(r"(^|\.)(tok_embeddings|attention\.wq)\.weight$")
-_FROM_TORCHTITAN = (
-    "Export it in transformers' names: in torchtitan, run scripts/checkpoint_conversion/convert_to_hf.py, and pass "
-    "the result with --config and --tokenizer. That has no optimizer, so the run needs a new warm-up."
-)
 _GATHER_FSDP = "Save it again with FSDP's FULL_STATE_DICT, which gathers the shards, and pass that."
 
 
@@ -34,7 +31,7 @@ def expected_shapes(architecture: Architecture, stored: Container[str] = ()) -> 
     return shapes
 
 
-def check_saved_whole(name: str, stored: Mapping[str, Entry]) -> None:
+def check_saved_whole(name: str, stored: Mapping[str, Stored]) -> None:
     """The faults of a save that would look like a wrong config."""
     for entry in stored.values():
         if _QUANTIZERS.search(entry.key):
@@ -43,14 +40,14 @@ def check_saved_whole(name: str, stored: Mapping[str, Entry]) -> None:
             cause = f"{name} is the whole state dict of a PeftModel, with its LoRA weights unmerged ({entry.key})."
             remedy = "Load it into that PeftModel, merge with merge_and_unload, and save that with save_pretrained."
             raise InputError(cause, f"{remedy} Or pass the adapter that the PeftModel's own save_pretrained writes.")
-        if _TORCHTITAN.search(entry.key):
-            raise InputError(f"{name} has torchtitan's or Meta's own tensor names ({entry.key}).", _FROM_TORCHTITAN)
+        if is_foreign_attention(entry.key):
+            raise _foreign_names(name, entry.key)
         if "flat_param" in entry.key:
             raise InputError(f"{name} holds FSDP's flattened shards ({entry.key}).", _GATHER_FSDP)
     check_gathered(name, [entry for key, entry in stored.items() if is_projection_weight(key)], stored.values())
 
 
-def check_gathered(name: str, matrices: Collection[Entry], everything: Collection[Entry]) -> None:
+def check_gathered(name: str, matrices: Collection[Stored], everything: Collection[Stored]) -> None:
     if flat := next((entry for entry in matrices if len(entry.shape) == 1 and entry.shape[0] > 1), None):
         raise InputError(f"{name} holds FSDP's flattened shards ({flat.key} is not a matrix).", _GATHER_FSDP)
     hollow = [entry for entry in everything if not entry.nbytes]
@@ -61,7 +58,7 @@ def check_gathered(name: str, matrices: Collection[Entry], everything: Collectio
         raise InputError(cause, f"Pass a checkpoint that holds DeepSpeed's own files, such as global_step900, {again}")
 
 
-def check_tensors(name: str, architecture: Architecture, stored: Mapping[str, Entry]) -> None:
+def check_tensors(name: str, architecture: Architecture, stored: Mapping[str, Stored]) -> None:
     expected = expected_shapes(architecture, stored)
     for key, entry in stored.items():
         if key in expected and entry.dtype not in FLOATS.values():
@@ -83,7 +80,7 @@ def check_tensors(name: str, architecture: Architecture, stored: Mapping[str, En
             raise InputError(cause, f"{_MISMATCH} If the tensor is unused, save the weights again without it.")
 
 
-def _check_head(name: str, architecture: Architecture, stored: Mapping[str, Entry]) -> None:
+def _check_head(name: str, architecture: Architecture, stored: Mapping[str, Stored]) -> None:
     """A tied embedding would let a reward model pass for a language model."""
     if SCORE_HEAD in stored and architecture.head and architecture.head not in stored:
         cause = f"{name} holds a classifier's {SCORE_HEAD}, but its config says that it is a causal language model."
@@ -92,7 +89,7 @@ def _check_head(name: str, architecture: Architecture, stored: Mapping[str, Entr
         raise InputError(cause, f"Set {keys} in config.json, or save the weights again without that tensor.")
 
 
-def _check_absent(name: str, architecture: Architecture, key: str, stored: Mapping[str, Entry]) -> None:
+def _check_absent(name: str, architecture: Architecture, key: str, stored: Mapping[str, Stored]) -> None:
     if key == architecture.head and architecture.config.tie_word_embeddings:
         return
     if architecture.is_target and is_output_bias(key):
@@ -106,11 +103,18 @@ def _check_absent(name: str, architecture: Architecture, key: str, stored: Mappi
     if key == architecture.embedding and prefixed:
         cause = f"The tensors of {name} have an unknown prefix: {key} is stored as {prefixed[0]}."
         raise InputError(cause, "Save the weights again without that prefix.")
+    if stored and not any(map(architecture.is_in_layers, stored)):
+        raise _foreign_names(name, next(iter(stored.values())).key)
     raise InputError(f"{name} lacks the tensor {key}.", f"{_MISMATCH} Or else: {RESTORE.lower()}")
 
 
+def _foreign_names(name: str, key: str) -> InputError:
+    cause = f"{name} has another library's tensor names ({key}), as torchtitan's, Megatron's and Meta's checkpoints do."
+    return InputError(cause, f"{EXPORT} In torchtitan that is convert_to_hf.py. The run then needs a new warm-up.")
+
+
 def _remedy_for_shape(
-    architecture: Architecture, key: str, stored: Mapping[str, Entry], expected: Mapping[str, tuple[int, ...]]
+    architecture: Architecture, key: str, stored: Mapping[str, Stored], expected: Mapping[str, tuple[int, ...]]
 ) -> str:
     found = stored[key].shape
     if not found or found[1:] != expected[key][1:]:

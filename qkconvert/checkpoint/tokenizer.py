@@ -7,11 +7,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, first_line
 from ..files import RESTORE
-from .location import Location
+from ..location import Location
 from .tokenizer_probes import first_difference
 from .tokenizer_variants import SETTINGS_FILE, TokenizerVariants
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _FILES = re.compile(
     r"tokenizer(_config\.json|\.json|\.model.*)|vocab\.json|merges\.txt|(special_tokens_map|added_tokens)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|[^/]+\.tiktoken"
@@ -46,7 +46,7 @@ def load_tokenizer(location: Location, config: Any, trust_remote_code: bool) -> 
 
 def _fetch(location: Location, trust_remote_code: bool) -> None:
     files = tokenizer_files(location, trust_remote_code)
-    if not any(file in _VOCABULARIES or file.endswith(".tiktoken") for file in files):
+    if not any(file in VOCABULARIES or file.endswith(".tiktoken") for file in files):
         cause = f"{location.name} has no tokenizer."
         if "tekken.json" in location.sizes:
             cause = f"{location.name} has only tekken.json for a tokenizer, and converting that can shift its ids."

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoint.tensors import Translated
+from ..checkpoint.translation import translated
 from ..fit.cooling import cooling_factors
+from ..lazy import Tensors
 from ..options import FitOptions
 from ..results.inspection import CapCost
 from ..results.record import LayerCooling
@@ -29,12 +30,12 @@ _WINDOW_TOKENS = 256
 def sweep_caps(model: Model, windows: Sequence[Window], options: FitOptions, folder: Path) -> list[CapCost]:
     """The cost of the uncooled model, then of each cap."""
     windows = [Window(w.ids[:_WINDOW_TOKENS], w.kind) for w in windows if not w.answers and w.origin != "pictures"]
-    walk, translated = Walk("Trying caps", model, folder), Translated(model.tensors, model.architecture)
+    walk, tensors = Walk("Trying caps", model, folder), translated(model.tensors, model.architecture)
     uncooled, by_cap = walk.add_activations("sweep", windows), dict[float, Activations]()
     heads = model.architecture.head_counts[0]
 
     def visit(layer: Layer) -> dict[float, int]:
-        cool, counts = cooler(layer, translated, uncooled, options), {}
+        cool, counts = cooler(layer, tensors, uncooled, options), {}
         for cap in CAPS:
             cooling = cool(cap)
             if cooling and cap not in by_cap:  # up to here it has been the uncooled model
@@ -65,7 +66,7 @@ def lowest_free_cap(costs: Sequence[CapCost]) -> float:
 
 
 def cooler(
-    layer: Layer, translated: Translated, text: Activations, options: FitOptions
+    layer: Layer, translated: Tensors, text: Activations, options: FitOptions
 ) -> Callable[[float], LayerCooling]:
     """A function from a cap to about the cooling that this layer would need for it."""
     if layer.model.architecture.has_qk_norm:

@@ -10,13 +10,14 @@ import torch
 from pydantic import ValidationError
 from transformers import PreTrainedConfig
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import resolve
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.tensors import Translated
+from ..checkpoint.translation import translated
 from ..errors import InputError
 from ..families.architecture import fused_name
 from ..families.names import is_gain, is_qk_projection
 from ..families.translation import bias_key, converted_fields, translate
+from ..lazy import Lazy
 from ..options import TextOptions
 from ..results.base import Result
 from ..results.record import MEASURES, Ballast, Checked, LayerCooling
@@ -114,25 +115,21 @@ def _may_change(name: str) -> bool:
 def changed_tensors(source: Checkpoint, converted: Checkpoint) -> Iterator[str]:
     """Among those that neither converting nor healing changes."""
     architecture, cpu = converted.architecture, torch.device("cpu")
-    expected = Translated(source.tensors, source.architecture, architecture)
+    expected = translated(source.tensors, source.architecture, architecture)
     sides = [Model(architecture, tensors, cpu) for tensors in (expected, converted.tensors)]
     shapes = architecture.skeleton.state_dict()
-    for name in dict.fromkeys([*shapes, *map(fused_name, expected.entries)]):
+    other: Lazy | None
+    for name in dict.fromkeys([*shapes, *map(fused_name, expected)]):
         if name.startswith(architecture.decoder_path) and _may_change(name):
             continue
         if name in (architecture.embedding, architecture.head):
-            one, other = (m.tensors.row_blocks(name if name in m.tensors else architecture.embedding) for m in sides)
-            is_same = all(_same(a, b) for a, b in zip(one, other, strict=True))
+            one, other = (side.tensors.get(name) or side.tensors[architecture.embedding] for side in sides)
         elif name in shapes:
-            is_same = _same(*(side.read(name, shapes[name].shape) for side in sides))
+            one, other = (Lazy.of(side.read(name, shapes[name].shape)) for side in sides)
         else:  # such as a value head
-            is_same = name in converted.tensors and _same(*(side.tensors.read(name) for side in sides))
-        if not is_same:
+            one, other = expected[name], converted.tensors.get(name)
+        if other is None or not one.equals(other):
             yield name
-
-
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and torch.equal(a.float(), b.float())
 
 
 def compare(

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from ..checkpoint.config import resolve
-from ..checkpoint.tensors import Edited, Translated
+from ..checkpoint.translation import Added, Derived, transform_of, translated
 from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import fused_name
@@ -17,7 +17,9 @@ from ..families.family import RawConfig, TensorTransform
 from ..families.names import is_gain
 from ..fit import FIT_VERSION
 from ..fit.layer import HEADROOM_SHARES, Fitted
-from ..options import EXPLODED_CEILING, FitOptions
+from ..lazy import Tensors
+from ..logits import EXPLODED_CEILING
+from ..options import FitOptions
 from ..results.record import MEASURES, AddedBias, Ballast, LayerChoices, LayerCooling, Report, Source
 from ..text.selection import Corpus
 from .activations import Activations
@@ -53,7 +55,7 @@ class NeedsBias(Exception):
 
 
 @dataclass(frozen=True)
-class Settings:
+class PassSettings:
     """What engine/decisions.py has settled for this pass."""
 
     fields: RawConfig  # the converted model's config
@@ -68,38 +70,48 @@ class Settings:
 class Converted:
     report: Report
     fields: RawConfig  # its config. The notes on ballast and cooling lie there, where they outlive `save_pretrained`
-    tensors: Edited  # all of the converted model's, read from the source and the scratch folder when asked for
-    translated: Translated
+    source: Tensors
+    translated: Tensors
     layers: ConvertedLayers
+
+    @cached_property
+    def fitted(self) -> Tensors:
+        return self.layers.tensors()
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """All of the converted model's, read from the source and the scratch folder when asked for."""
+        return {**self.translated, **self.fitted}
 
     def changes(self) -> dict[str, Tensor]:
         """The tensors that are not the source's as they were."""
-        return {name: self.tensors.read(name) for name in {*self.tensors.made, *self.translated.made}}
+        return {name: tensor.load() for name, tensor in self.tensors.items() if tensor is not self.source.get(name)}
 
     def unrounded(self, name: str) -> Tensor:
         """One of `tensors` as it was before it was rounded to be saved."""
-        source = self.translated.base
-        if source.unrounded and name in self.tensors.made:
-            return self._fitted_in_fp32.read(name)
-        if name in self.translated.derived and name not in self.tensors.made:
-            how = self.translated.how(name)
-            return how(source.read(how.source))
-        return self.tensors.read(name)
+        tensor = self._fitted_in_fp32.get(name) or self.tensors[name]
+        return tensor.how(self.source[tensor.how.source].load()) if isinstance(tensor, Derived) else tensor.load()
 
     def is_changed(self, name: str) -> bool:
         """Whether a tensor is more than the source's, rounded."""
-        is_new = name in self.tensors.made or name in self.translated.added_biases
-        return is_new or self.translated.how(name) != TensorTransform(name)
+        is_new = name in self.fitted or isinstance(self.translated.get(name), Added)
+        return is_new or transform_of(self.translated, name) != TensorTransform(name)
 
     @cached_property
-    def _fitted_in_fp32(self) -> Edited:
-        return self.layers.over(self.translated, "unrounded")
+    def _fitted_in_fp32(self) -> Tensors:
+        return self.layers.tensors("unrounded") if _has_unrounded(self.source) else {}
+
+
+def _has_unrounded(tensors: Tensors) -> bool:
+    return any(tensor.is_unrounded for tensor in tensors.values())
 
 
 class Conversion:
     """It carries on from whatever `scratch` has on record."""
 
-    def __init__(self, source: Model, corpus: Corpus, options: FitOptions, settings: Settings, scratch: Path) -> None:
+    def __init__(
+        self, source: Model, corpus: Corpus, options: FitOptions, settings: PassSettings, scratch: Path
+    ) -> None:
         if source.architecture.has_qk_norm:  # it keeps the norms that it has
             options = options.model_copy(update={"style": source.architecture.style, "init": "ballast"})
         self._source, self._corpus, self._options = source, corpus, options
@@ -109,7 +121,7 @@ class Conversion:
         self._cap = EXPLODED_CEILING if self._guards else settings.cap
 
         target = resolve(settings.fields)
-        self._translated = Translated(source.tensors, source.architecture, target)
+        self._translated = translated(source.tensors, source.architecture, target)
         self._target = Model(target, self._translated, source.device)
         self._layers = ConvertedLayers(scratch, target)
         self._overlap = Overlap(settings.write, self._translated, self._layers, target)
@@ -126,8 +138,7 @@ class Conversion:
             checks = self._walk.run(self._convert_layer, journal=TypeAdapter(list[_Note]))
             findings = self._check.finish(self._recorded_cap(checks), checks)
             self._stop_for_bias(findings.fidelity.worst_error, is_estimate=False)
-            tensors = self._layers.over(self._translated)
-            self._overlap.finish(tensors)
+            self._overlap.finish({**self._translated, **self._layers.tensors()})
         report = Report(
             fidelity=findings.fidelity,
             layers=[check.report for check in checks],
@@ -141,14 +152,14 @@ class Conversion:
             calibration=self._corpus.used(),
         )
         fields = self._settings.fields | _config_notes(report)
-        return Converted(report, fields, tensors, self._translated, self._layers)
+        return Converted(report, fields, self._source.tensors, self._translated, self._layers)
 
     def _convert_layer(self, layer: Layer) -> _Note:
         fitted, cooling = self._fit(layer)
         saved = self._as_saved(layer, fitted)
         self._layers.add(layer.index, saved, fitted.maps)
         self._overlap.release(layer.index + 1)
-        if self._source.tensors.unrounded:
+        if _has_unrounded(self._source.tensors):
             self._layers.add_unrounded(layer.index, self._in_target_form(layer, fitted))
         check = self._check.step(layer, self._converted(layer, saved), cooling, self._ballast(layer, fitted))
 
@@ -243,13 +254,13 @@ class Conversion:
         for part, tensor in fitted.tensors.items():
             name = target.attention_path(layer.index) + part
             tensor = tensor - target.family.gain_offset if is_gain(part) else tensor
-            tensors[name] = self._translated.how(name).with_gates(tensor)
+            tensors[name] = transform_of(self._translated, name).with_gates(tensor)
         return tensors
 
     def _as_saved(self, layer: Layer, fitted: Fitted) -> dict[str, Tensor]:
         """In the target's form, and rounded to the dtype of the tensor that each replaces, or else of q_proj."""
         target, saved = self._target.architecture, {}
-        path, entries = target.attention_path(layer.index), self._translated.entries
+        path, entries = target.attention_path(layer.index), self._translated
         for name, tensor in self._in_target_form(layer, fitted).items():
             dtype = entries[name if name in entries else f"{path}q_proj.weight"].dtype
             saved[name] = tensor.to(dtype).contiguous()
@@ -262,7 +273,11 @@ class Conversion:
     def _converted(self, layer: Layer, saved: dict[str, Tensor]) -> Layer:
         """It shares the tensors that the target takes as they are."""
         path = self._source.architecture.layer_path(layer.index)
-        changed = {fused_name(name) for name in self._translated.derived if name.startswith(path)}
+        changed = {
+            fused_name(name)
+            for name, tensor in self._translated.items()
+            if isinstance(tensor, Derived) and name.startswith(path)
+        }
         shared = {name: tensor for name, tensor in layer.module.state_dict().items() if path + name not in changed}
         return self._target.layer(layer.index, shared | {name.removeprefix(path): t for name, t in saved.items()})
 

@@ -7,12 +7,11 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checkpoint.lazy import Lazy
-from ..checkpoint.tensors import Edited, Tensors
-from ..checkpoint.weights import DTYPES
 from ..compat import open_safetensors, read_tensor
 from ..families.architecture import Architecture
 from ..fit.maps import RowMap
+from ..formats.pretrained import DTYPES
+from ..lazy import Lazy
 
 
 class ConvertedLayers:
@@ -29,15 +28,15 @@ class ConvertedLayers:
         """The same tensors in fp32, for a run's master weights."""
         save_file({name: t.float().cpu().contiguous() for name, t in tensors.items()}, self._path("unrounded", layer))
 
-    def over(self, base: Tensors, kind: str = "tensors", only: int | None = None) -> Edited:
-        """`base` with the new tensors of every layer, or of `only` one."""
+    def tensors(self, kind: str = "tensors", only: int | None = None) -> dict[str, Lazy]:
+        """The new ones of every layer, or of `only` one."""
         made, layers = {}, range(self._architecture.depth) if only is None else [only]
         for path in (self._path(kind, layer) for layer in layers):
             with open_safetensors(path) as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     stored = file.get_slice(name)
                     made[name] = Lazy(tuple(stored.get_shape()), DTYPES[stored.get_dtype()], partial(_read, path, name))
-        return Edited(base, made)
+        return made
 
     def row_map(self, projection: str) -> RowMap | None:
         """By the projection's path, such as "model.layers.0.self_attn.q_proj". None if the fit left its rows alone."""

@@ -15,7 +15,7 @@ from ..results.base import Result
 from ..results.record import AddedBias, Source
 from ..text.selection import Corpus
 from .cap_sweep import lowest_free_cap, sweep_caps
-from .conversion import Conversion, Converted, Exploded, NeedsBias, Settings
+from .conversion import Conversion, Converted, Exploded, NeedsBias, PassSettings
 from .model import Model
 from .overlap import Writer
 from .template import OtherConversion
@@ -70,7 +70,7 @@ def convert_model(
         with replacing(scratch / _FILE) as file:
             file.write_text(decisions.model_dump_json())
         chosen_fields = with_bias if decisions.added_bias else asked_fields
-        settings = Settings(
+        settings = PassSettings(
             fields=chosen_fields,
             cap=decisions.cap,
             stops_if_exploded=is_training,

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.tensors import Tensors
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import InputError
 from ..results.record import Fidelity
 from ..text.windows import Window
@@ -58,14 +57,6 @@ def different_settings(one: Checkpoint, other: Checkpoint) -> list[str]:
 def different_tensors(one: Checkpoint, other: Checkpoint) -> Iterator[str]:
     """Those whose values differ, or that only one of the two has."""
     first, second = one.tensors, other.tensors
-    for name in dict.fromkeys([*first.entries, *second.entries]):
-        if name not in first or name not in second or not _is_same(first, second, name):
+    for name in dict.fromkeys([*first, *second]):
+        if name not in first or name not in second or not first[name].equals(second[name]):
             yield name
-
-
-def _is_same(first: Tensors, second: Tensors, name: str) -> bool:
-    shape = first.entries[name].shape
-    if shape != second.entries[name].shape:
-        return False
-    blocks = (tensors.row_blocks(name) if shape else [tensors.read(name)] for tensors in (first, second))
-    return all(torch.equal(a.float(), b.float()) for a, b in zip(*blocks, strict=True))

@@ -6,13 +6,14 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.tensors import Translated
+from ..checkpoint.translation import Added, transform_of
 from ..errors import InputError
 from ..fit.choices import Template
 from ..fit.context import Context
 from ..fit.cooling import estimate_ceilings
 from ..fit.heads import Heads
 from ..fit.layer import Fitted, fit_ballast, fit_gains_only
+from ..lazy import Tensors
 from ..options import FitOptions
 from ..text.selection import WINDOW
 from ..text.windows import Window
@@ -42,7 +43,7 @@ class LayerFit:
     def __init__(
         self,
         layer: Layer,
-        translated: Translated,
+        translated: Tensors,
         text: Activations,
         options: FitOptions,
         weights: Sequence[Tensor] = (),
@@ -103,7 +104,7 @@ class LayerFit:
         sides = []
         for projection, heads in zip(("q_proj", "k_proj"), self._architecture.head_counts, strict=True):
             parts = [f"{self._path}{projection}.{part}" for part in ("weight", "bias")]
-            rows = torch.column_stack([tensors.read(name) for name in parts if name in tensors])
+            rows = torch.column_stack([tensors[name].load() for name in parts if name in tensors])
             w_HdD = rows.to(self.layer.model.device).float().unflatten(0, (heads, -1))[:, :dim]  # without any gates
             sides.append(w_HdD if self.order is None else w_HdD[:, self.order])
         template = Template(other.choices(self.layer.index), Heads(sides[0], sides[1], self._has_bias))
@@ -121,14 +122,14 @@ class LayerFit:
 
     def _plain(self, part: str) -> Tensor:
         """One of the attention's tensors, unfused and with any multiplier folded in, but not rounded."""
-        how = self._translated.how(self._path + part)
+        how = transform_of(self._translated, self._path + part)
         name = how.source.removeprefix(self._architecture.layer_path(self.layer.index))
         return how.cut_and_scaled(self.layer.module.get_parameter(name))
 
     def by_head(self, projection: str) -> Tensor:
         """[heads, head size, inputs], with any bias as the last column."""
         weight = self._plain(f"{projection}.weight")
-        if f"{self._path}{projection}.bias" in self._translated.added_biases:
+        if isinstance(self._translated.get(f"{self._path}{projection}.bias"), Added):
             weight = nn.functional.pad(weight, (0, 1))
         elif self._has_bias:
             weight = torch.cat([weight, self._plain(f"{projection}.bias")[:, None]], 1)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoint.tensors import Translated
+from ..checkpoint.translation import translated
 from ..options import FitOptions
 from .cap_sweep import cooler
 from .model import Layer
@@ -31,16 +31,14 @@ def is_time_to_look(layer: Layer, check: SelfCheck, limit: float) -> bool:
 def estimate_error(last: Layer, check: SelfCheck, options: FitOptions, cap: float | None, folder: Path) -> float:
     """Take the held-out text, from where it is, through the rest of the source's layers, and compare."""
     source = last.model
-    walk, translated = (
-        Walk("Looking ahead", source, folder, visible=False),
-        Translated(source.tensors, source.architecture),
-    )
+    walk = Walk("Looking ahead", source, folder, visible=False)
+    tensors = translated(source.tensors, source.architecture)
     reference = walk.add_copy("ahead-reference", check.reference)
     converted = walk.add_copy("ahead-converted", check.converted)
 
     def visit(layer: Layer) -> None:
         if cap is not None:  # an exploded head would magnify an error that the cooled one won't
-            layer = layer.cooled(cooler(layer, translated, reference, options)(cap))
+            layer = layer.cooled(cooler(layer, tensors, reference, options)(cap))
         reference.advance(layer)
         converted.advance(layer)
 

@@ -11,11 +11,15 @@ from ..text.windows import Window
 from .attention import AttentionInputs
 from .ceiling import logit_ceiling
 from .model import Layer, Model
+from .readout import mean, window_losses
 from .walk import Walk
 
 
-def measure_layers(model: Model, windows: Sequence[Window], folder: Path) -> list[LayerInspection]:
-    walk = Walk("Inspecting layers", model, folder)
+def measure_layers(
+    model: Model, windows: Sequence[Window], folder: Path, title: str
+) -> tuple[list[LayerInspection], float | None]:
+    """The layers, and the loss if the model predicts tokens."""
+    walk = Walk(title, model, folder)
     activations = walk.add_activations("text", windows)
 
     def visit(layer: Layer) -> LayerInspection:
@@ -24,7 +28,12 @@ def measure_layers(model: Model, windows: Sequence[Window], folder: Path) -> lis
         has_norms = model.architecture.norms_of(layer.attention)
         return tally.result(logit_ceiling(layer, activations.call(0, layer)) if has_norms else None)
 
-    return walk.run(visit)
+    layers = walk.run(visit)
+    if model.architecture.task.readout != "tokens":
+        return layers, None
+    with torch.no_grad():
+        losses = window_losses(activations)
+    return layers, mean([loss[window.text_start :] for loss, window in zip(losses, windows, strict=True)])
 
 
 class _Tally:

@@ -15,12 +15,12 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from ..checkpoint.tensors import Tensors
 from ..compat import one_rotation
 from ..devices import return_freed_memory
 from ..errors import InputError
 from ..families.architecture import Architecture, expert_parts
 from ..families.names import is_output_bias
+from ..lazy import Tensors
 from ..results.record import LayerCooling
 from ..text.windows import Window
 from . import attention
@@ -98,11 +98,11 @@ class Model:
             yield self._from_the_layers_on(hidden_ND)
             return
         start, bias = 0, head.replace("weight", "bias")
-        for rows in self.tensors.row_blocks(head if head in self.tensors else self.architecture.embedding):
+        for rows in self.tensors[head if head in self.tensors else self.architecture.embedding].rows():
             return_freed_memory()
             self._assign(head, rows)
             if bias in self.tensors:
-                self._assign(bias, self.tensors.read(bias)[start : start + len(rows)])
+                self._assign(bias, self.tensors[bias].load()[start : start + len(rows)])
             start += len(rows)
             yield self._from_the_layers_on(hidden_ND)
 
@@ -112,13 +112,13 @@ class Model:
     def read(self, name: str, shape: torch.Size) -> Tensor:
         """A tensor as transformers would load it in fp32."""
         if name in self.tensors:
-            return self.tensors.read(name).to(self.device).float()
+            return self.tensors[name].load().to(self.device).float()
         if is_output_bias(name):  # Qwen3 has one where Qwen2 has none
             return torch.zeros(shape, device=self.device)
         fused = torch.empty(shape, device=self.device)
         for expert, parts in zip(fused, expert_parts(name, len(fused)), strict=True):
             for rows, part in zip(expert.chunk(len(parts)), parts, strict=True):
-                rows.copy_(self.tensors.read(part))
+                rows.copy_(self.tensors[part].load())
         return fused
 
     def _stub_for(self, layer: nn.Module) -> nn.Module:
@@ -154,7 +154,7 @@ class Model:
     def _hold_embedding(self, ids: Tensor) -> None:
         """Only these rows, in rising order."""
         rows, start = [], 0
-        for block in self.tensors.row_blocks(self.architecture.embedding):
+        for block in self.tensors[self.architecture.embedding].rows():
             rows.append(block[ids[(ids >= start) & (ids < start + len(block))] - start].cpu())
             if (start := start + len(block)) > ids[-1]:
                 break
@@ -204,4 +204,4 @@ class Layer:
     def not_finite(self) -> InputError:
         broken = (name for name, tensor in self.module.state_dict().items() if not tensor.isfinite().all())
         culprit = self.model.architecture.layer_path(self.index) + next(broken, "output")
-        return InputError(f"{culprit} holds NaN or infinity.", "Use a checkpoint that runs with finite values.")
+        return NotFinite(f"{culprit} holds NaN or infinity.", "Use a checkpoint that runs with finite values.")

@@ -10,10 +10,9 @@ from functools import partial
 
 from torch import Tensor
 
-from ..checkpoint.lazy import Lazy
-from ..checkpoint.tensors import Edited, Tensors
 from ..families.architecture import Architecture
 from ..families.names import is_gain, is_qk_projection
+from ..lazy import Lazy, Tensors
 from .converted_layers import ConvertedLayers
 
 Writer = Callable[[Tensors], None]
@@ -23,7 +22,7 @@ class Overlap:
     """Enter it around a pass. Leaving it before `finish` stops the writer."""
 
     def __init__(self, write: Writer | None, base: Tensors, layers: ConvertedLayers, target: Architecture) -> None:
-        self._write, self._base, self._layers = write or (lambda tensors: None), base, layers
+        self._write, self._layers = write or (lambda tensors: None), layers
         self._converted = [Future[None]() for _ in range(target.depth)]
         self._pool = ThreadPoolExecutor(1, "qkconvert-writer")
         awaited = {}
@@ -31,9 +30,9 @@ class Overlap:
             path = target.attention_path(index)
             for part, parameter in layer.self_attn.named_parameters():
                 if is_gain(part) or is_qk_projection(part):
-                    dtype = base.entries.get(path + part, base.entries[f"{path}q_proj.weight"]).dtype
+                    dtype = base.get(path + part, base[f"{path}q_proj.weight"]).dtype
                     awaited[path + part] = Lazy(tuple(parameter.shape), dtype, partial(self._await, index, path + part))
-        self._tensors = Edited(base, awaited)
+        self._tensors = {**base, **awaited}
 
     def __enter__(self) -> "Overlap":
         self._writing = self._pool.submit(self._write, self._tensors)
@@ -61,8 +60,8 @@ class Overlap:
 
     def _await(self, layer: int, name: str) -> Tensor:
         self._converted[layer].result()
-        return self._layers.over(self._base, only=layer).read(name)
+        return self._layers.tensors(only=layer)[name].load()
 
 
 def _specs(tensors: Tensors) -> dict[str, object]:
-    return {name: (tuple(entry.shape), entry.dtype) for name, entry in tensors.entries.items()}
+    return {name: (tuple(entry.shape), entry.dtype) for name, entry in tensors.items()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import NotFinite
 from ..text.windows import Window
 from .activations import Activations
 
@@ -79,7 +79,7 @@ def window_losses(activations: Activations) -> list[Tensor]:
 
 def _check_finite(parts: Sequence[Tensor]) -> None:
     if not all(part.isfinite().all() for part in parts):
-        raise InputError("The model's final norm or head holds NaN or infinity.", "Use an earlier checkpoint.")
+        raise NotFinite("The model's final norm or head holds NaN or infinity.", "Use an earlier checkpoint.")
 
 
 def mean(parts: Sequence[Tensor]) -> float:

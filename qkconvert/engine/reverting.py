@@ -8,13 +8,13 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from ..checkpoint.tensors import Edited, Tensors, Translated
-from ..checkpoint.untranslated import Untranslated
+from ..checkpoint.translation import reassembled, translated, untranslated
 from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import Architecture, fused_name
 from ..fit.alignment import align
 from ..fit.reverting import Projection, fit_without_norms
+from ..lazy import Tensors
 from ..options import FitOptions
 from ..results.record import Fidelity
 from ..results.reversion import RevertedLayer
@@ -30,7 +30,7 @@ from .walk import Walk
 class Reverted:
     fidelity: Fidelity
     layers: list[RevertedLayer]
-    tensors: Edited  # all of the reverted model's, read from the converted one and the scratch folder when asked for
+    tensors: Tensors  # all of the reverted model's, read from the converted one and the scratch folder when asked for
 
 
 class Reverting:
@@ -41,7 +41,8 @@ class Reverting:
 
     def __init__(self, model: Model, source: Architecture, corpus: Corpus, like: Tensors | None, scratch: Path) -> None:
         self._model, self._like = model, like
-        self._untranslated = Untranslated(model.tensors, source)
+        self._translated = translated(model.tensors, model.architecture)
+        self._untranslated = untranslated(model.tensors, source)
         self._plain = Model(source, self._untranslated, model.device)
         self._layers = ConvertedLayers(scratch, source)
         self._walk = Walk("Reverting layers", model, scratch)
@@ -54,12 +55,11 @@ class Reverting:
         layers = self._walk.run(self._revert_layer, journal=TypeAdapter(list[RevertedLayer]))
         findings = self._check.finish(max_logit=None, layers=[])
         fidelity = findings.fidelity.model_copy(update={"scale_kl": None})  # there are no norms to test
-        return Reverted(fidelity, layers, self._layers.over(self._untranslated))
+        return Reverted(fidelity, layers, {**self._untranslated, **self._layers.tensors()})
 
     def _revert_layer(self, layer: Layer) -> RevertedLayer:
         self._check.reference.advance(layer)  # first, since it names any tensor that holds NaN
-        translated = Translated(self._model.tensors, self._model.architecture)
-        fit = LayerFit(layer, translated, self._calibration, FitOptions(), self._weights)
+        fit = LayerFit(layer, self._translated, self._calibration, FitOptions(), self._weights)
         weights, cosine = self._fit(layer, fit), None
         if self._like is not None:
             cosine = self._align(layer, weights, fit.order, self._like)
@@ -91,7 +91,7 @@ class Reverting:
         architecture = self._model.architecture
         path, dim = architecture.attention_path(layer.index), architecture.head_dim
         like_q, like_k = (
-            like.read(f"{path}{name}.weight").to(self._model.device).float().unflatten(0, (-1, dim))
+            like[f"{path}{name}.weight"].load().to(self._model.device).float().unflatten(0, (-1, dim))
             for name in ("q_proj", "k_proj")
         )
         order = torch.arange(dim, device=self._model.device) if order is None else order
@@ -112,7 +112,8 @@ class Reverting:
             if self._plain.architecture.has_qk_bias:
                 weight, tensors[f"{path}{projection}.bias"] = weight[:, :-1], weight[:, -1]
             tensors[f"{path}{projection}.weight"] = weight
-        saved = self._untranslated.holding(tensors)
+        names = [name for name in self._untranslated if name.startswith(path)]
+        saved = reassembled(names, self._model.tensors, self._plain.architecture, tensors)
         for name, tensor in saved.items():
             if not tensor.isfinite().all():
                 cause = f"The new {name} is not finite in {tensor.dtype}."
@@ -122,6 +123,7 @@ class Reverting:
     def _plain_layer(self, layer: Layer, saved: dict[str, Tensor]) -> Layer:
         """The reverted layer. It shares the tensors that it takes as they are."""
         path = self._model.architecture.layer_path(layer.index)
-        changed = {fused_name(name) for name in self._untranslated.made if name.startswith(path)}
+        made = (name for name, tensor in self._untranslated.items() if tensor is not self._model.tensors.get(name))
+        changed = {fused_name(name) for name in made if name.startswith(path)}
         shared = {name: tensor for name, tensor in layer.module.state_dict().items() if path + name not in changed}
         return self._plain.layer(layer.index, shared | {name.removeprefix(path): t for name, t in saved.items()})

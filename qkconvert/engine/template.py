@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.identity import fingerprint
 from ..errors import InputError
 from ..families.architecture import Architecture
@@ -29,7 +29,7 @@ class OtherConversion:
         except InputError as error:
             cause = f"{checkpoint.name} is not of the same shape as {source.name}, so the two can't be averaged."
             raise InputError(cause, "Give --like the conversion of a model that has the same base.") from error
-        return cls(checkpoint.fetched(), record)
+        return cls(checkpoint.downloaded(), record)
 
     def options_for(self, source: Architecture, asked: FitOptions) -> FitOptions:
         """The options that give the same class. A flag that asks for another is refused."""

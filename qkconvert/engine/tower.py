@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.tensors import Tensors
 from ..errors import InputError, first_line
 from ..families.architecture import Architecture
+from ..lazy import Tensors
 
 
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
@@ -56,9 +56,9 @@ class Tower:
 
     def _load(self, names: list[str], *_: Any) -> None:
         for name in names:
-            tensor = self._tensors.read(name).to(self._device).float()
+            tensor = self._tensors[name].load().to(self._device).float()
             if not tensor.sum().isfinite():
-                raise InputError(f"{name} holds NaN or infinity.", "Use a checkpoint that runs with finite values.")
+                raise NotFinite(f"{name} holds NaN or infinity.", "Use a checkpoint that runs with finite values.")
             assign(self._without_layers, name, tensor)
 
     def _drop(self, names: list[str], *_: Any) -> None:

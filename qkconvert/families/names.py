@@ -1,7 +1,8 @@
 """Rules about parameter names that hold for every family. No other package parses one."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 NORMS = ("q_norm", "k_norm")
 QK_PROJECTIONS = ("q_proj", "k_proj", "qkv_proj")  # Phi stores q, k and v as one matrix
@@ -18,6 +19,11 @@ def is_gain(name: str) -> bool:
 def is_qk_projection(name: str) -> bool:
     """Whether a parameter belongs to the projection of q or k, as its own or as an adapter's."""
     return _lies_in(name, QK_PROJECTIONS)
+
+
+def is_foreign_attention(name: str) -> bool:
+    """Whether it is q, or q with k and v, as Meta's, Megatron's or GPT-NeoX's code calls them."""
+    return _lies_in(name, ("wq", "wqkv", "linear_qkv", "query_key_value"))
 
 
 def is_projection_weight(name: str) -> bool:
@@ -84,10 +90,11 @@ def saved_beside(saved: str, relative: str, name: str) -> str:
     return ".".join(saved.split(".")[: -len(old)] + new)
 
 
-def wrapper_prefix(names: Iterable[str]) -> str:
-    """What torch.compile or DDP put before the saved names, and will expect there again."""
-    found = _WRAPPER_PREFIX.match(next(iter(names), ""))
-    return found[0] if found else ""
+def wrapper_prefix(keys: Mapping[str, str]) -> str:
+    """What DDP, torch.compile or a module that holds the model put before its names. `keys` has them as saved."""
+    prefixes = Counter(key.removesuffix(name) for name, key in keys.items() if key.endswith(name))
+    found = _WRAPPER_PREFIX.match(next(iter(keys.values()), ""))
+    return prefixes.most_common(1)[0][0] if prefixes else found[0] if found else ""
 
 
 def _lies_in(name: str, modules: tuple[str, ...]) -> bool:

@@ -7,21 +7,22 @@ from dataclasses import dataclass
 import torch
 from accelerate import Accelerator
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.comparison import compare
 from ..options import TextOptions
 from ..output.manifest import MODEL_ALONE
 from ..output.staging import Stage
 from ..output.tokenizer import copy_tokenizer
-from ..output.writer import copy_model, write_the_rest, write_weights
+from ..output.writer import copy_model, write_description, write_weights
 from ..progress import warn
 from ..results.record import Checked, Healing, Report
-from ..resume.run import SavedRun
+from ..results.resumption import Resumption
+from ..resume.run import copy_state
 from ..text.windows import Packer, digest
 from .inherited import check_inherited, inherited_plan
 from .launch import tracking
 from .loop import History, Trainer
-from .merge import adapter_tensors, merged, write_adapter
+from .merge import adapter_tensors, with_adapter, write_adapter
 from .plan import HealingPlan
 from .student import Head, load_decoder
 from .teacher import Teacher
@@ -35,7 +36,7 @@ class Healer:
     teacher: Checkpoint
     healing_plan: HealingPlan
     stage: Stage
-    run: SavedRun  # any training state that lies beside the student's weights
+    resumption: Resumption | None  # of any training state that lies beside the student's weights
 
     def train(self, accelerator: Accelerator) -> History:
         """Train, or carry on from the stage's saved state. All processes call this."""
@@ -105,22 +106,22 @@ class Healer:
             choices=earlier.choices if earlier else [],
             added_bias=earlier.added_bias if earlier else None,
             healing=[*(earlier.healing if earlier else []), healing],
-            resume=self.run.summary(),
+            resume=self.resumption,
             warnings=list(dict.fromkeys(still_true + warnings)),
         )
         write_adapter(self.stage.files, self.student, recipe, adapter, base)
         self.teacher.check_unchanged()
-        write_the_rest(self.stage.files, self.student, self.student.raw_config, report)
-        if self.run.resumes:
+        write_description(self.stage.files, self.student, self.student.raw_config, report)
+        if self.resumption and self.resumption.resumes:
             copy_model(self.stage.files, self.stage.files / MODEL_ALONE)
-        self.run.copy_state(self.student.location.folder, self.stage.files)
+            copy_state(self.student, self.stage.files)
         self.student.check_unchanged()
         return report
 
     def _write_model(self, adapter: Mapping[str, torch.Tensor]) -> Checkpoint:
         """Write the weights and the tokenizer, and return them as a checkpoint."""
         student, files = self.student, self.stage.files
-        write_weights(files, student, merged(student.tensors, adapter))
+        write_weights(files, student, with_adapter(student.tensors, adapter))
         copy_tokenizer(student.location, student.tokenizer, files, student.config, student.trust_remote_code)
         return student.with_weights_in(files)
 
@@ -130,7 +131,7 @@ class Healer:
     def _neutral(self, adapter: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """An adapter that changes nothing: the input's own gains, and LoRA of zeros."""
         weights = self.student.weights
-        return {name: weights.read(name).float() if name in weights else 0 * t for name, t in adapter.items()}
+        return {name: weights[name].load().float() if name in weights else 0 * t for name, t in adapter.items()}
 
 
 def _is_better(after: Checked, before: Checked) -> bool:

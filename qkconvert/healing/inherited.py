@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import InputError
 from ..options import BEFORE_THEIR_KEYS, Recipe
 from ..output.staging import Stage

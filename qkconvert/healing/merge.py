@@ -8,12 +8,11 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import Tensor
 
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.lazy import Lazy
-from ..checkpoint.tensors import Edited, Tensors
+from ..checkpoint.checkpoint import Checkpoint
 from ..families.architecture import Architecture
 from ..families.names import is_bias
 from ..files import write_json
+from ..lazy import Lazy, Tensors
 from ..options import Recipe
 from ..results.privacy import public_name
 from .student import LORA_A, LORA_B, lora_config
@@ -27,24 +26,24 @@ def adapter_tensors(trained: Mapping[str, Tensor], architecture: Architecture) -
     return {architecture.decoder_path + _PEFT_WRAPPERS.sub("", name): tensor for name, tensor in trained.items()}
 
 
-def merged(tensors: Tensors, adapter: Mapping[str, Tensor]) -> Tensors:
+def with_adapter(tensors: Tensors, adapter: Mapping[str, Tensor]) -> Tensors:
     """The tensors with the adapter merged in fp32 and rounded once. In bf16, most of the update would round away."""
 
     def merge(target: str, name: str) -> Tensor:
         tensor = adapter[name]
         if LORA_A in name:
-            tensor = tensors.read(target).float() + adapter[name.replace(LORA_A, LORA_B)] @ tensor
+            tensor = tensors[target].load().float() + adapter[name.replace(LORA_A, LORA_B)] @ tensor
         elif LORA_B in name:
-            tensor = tensors.read(target).float() + tensor
-        return tensor.to(tensors.entries[target].dtype)
+            tensor = tensors[target].load().float() + tensor
+        return tensor.to(tensors[target].dtype)
 
     made = {}
     for name in adapter:
         if LORA_B not in name or is_bias(name):
             target = name.replace(LORA_A, ".").replace(LORA_B, ".")
-            entry = tensors.entries[target]
+            entry = tensors[target]
             made[target] = Lazy(entry.shape, entry.dtype, partial(merge, target, name))
-    return Edited(tensors, made)
+    return {**tensors, **made}
 
 
 def write_adapter(

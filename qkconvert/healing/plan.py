@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ..checkpoint.folder import Checkpoint, Name
+from ..checkpoint.checkpoint import Checkpoint, Name
 from ..compat import open_safetensors
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import replacing
 from ..images.selection import selector_for
+from ..lazy import total_bytes
 from ..options import Recipe, TextOptions
-from ..output.job import RECIPE_KEYS
+from ..output.job_record import RECIPE_KEYS
 from ..results.plan import PlannedHealing
 from ..text.selection import Corpus
 from ..text.windows import Window, count_tokens
@@ -104,7 +105,7 @@ class HealingPlan:
     @staticmethod
     def memory_bytes(model: Checkpoint, device: torch.device) -> int:
         """The least memory that healing needs, which is that of the weights alone."""
-        return model.weights.nbytes // model.dtype.itemsize * training_dtype(device).itemsize
+        return total_bytes(model.weights) // model.dtype.itemsize * training_dtype(device).itemsize
 
 
 def _refuse_unhealable(source: Checkpoint) -> None:

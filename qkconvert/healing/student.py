@@ -7,7 +7,7 @@ import peft
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..compat import experts_kernel_on, recompute_activations
 from ..devices import has_fast_bf16
 from ..errors import InputError
@@ -57,7 +57,7 @@ def load_decoder(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -
         for side in "qk":
             getattr(layer.self_attn, f"{side}_norm").register_forward_hook(lambda _, args, out: out.to(args[0].dtype))
             if architecture.style == "cosine":
-                weight = checkpoint.weights.read(f"{architecture.attention_path(index)}{side}_proj.weight")
+                weight = checkpoint.weights[f"{architecture.attention_path(index)}{side}_proj.weight"].load()
                 _keep_empty_rows_empty(getattr(layer.self_attn, f"{side}_proj"), weight)
     if recipe.gradient_checkpointing:
         recompute_activations(model, use_reentrant=False)  # the reentrant kind cuts LoRA's gradients
@@ -102,8 +102,8 @@ class Head:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         head = checkpoint.architecture.head
-        name = head if head in checkpoint.weights.entries else checkpoint.architecture.embedding
-        self.weight = checkpoint.weights.read(name).to(device, training_dtype(device))
+        name = head if head in checkpoint.weights else checkpoint.architecture.embedding
+        self.weight = checkpoint.weights[name].load().to(device, training_dtype(device))
         self.weight /= checkpoint.architecture.family.logit_divisor(checkpoint.architecture.text)
 
     def log_probs(self, hidden_ND: Tensor) -> Tensor:

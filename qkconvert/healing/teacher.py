@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.tensors import Translated
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.translation import translated
 from ..devices import fast_matmuls
 from ..engine.comparison import recorded_cooling
 from ..engine.model import Layer, Model
@@ -25,7 +25,7 @@ class Teacher:
         self._images = images
         self._source = Model(source.architecture, source.tensors, device)
         self._student = Model(student.architecture, student.tensors, device)
-        self._translated = Translated(source.tensors, source.architecture, student.architecture)
+        self._translated = translated(source.tensors, source.architecture, student.architecture)
         self._cooling = recorded_cooling(student)
         self.is_cooled = self._cooling is not None
         self.has_ballast = bool(Ballast.recorded(student.config, 0).q_channels)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import is_vision_available
 
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.location import Location
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.vision_language import takes_images
+from ..location import Location
 from ..options import TextOptions
 from ..progress import warn
 from ..text.data import Batch

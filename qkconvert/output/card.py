@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.export_features import export_features_of
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.location import Location, is_repo_id
 from ..families.runtimes import keeps_its_chat_format, runtime_problems, verdict
+from ..location import Location, is_repo_id
 from ..progress import printable
 from ..results.privacy import is_path, without_paths
 from ..results.record import RECORD_FILE, Report, Source, shareable

@@ -5,10 +5,11 @@ import time
 
 import torch
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..devices import fast_matmuls
 from ..engine.look_ahead import early_layers
 from ..families.architecture import Architecture, expert_parts
+from ..lazy import total_bytes
 from ..text.selection import Corpus
 from ..text.windows import count_tokens
 
@@ -29,7 +30,7 @@ def conversion_seconds(checkpoint: Checkpoint, corpus: Corpus, device: torch.dev
     calibration -= count_tokens(corpus.windows[: corpus.early_only]) * (depth - early_layers(depth)) // depth
     exact = (calibration * fit + checked * (layers + head)) / _products_per_second(device, fast=False)
     rounded = calibration * layers / _products_per_second(device, fast=True)
-    return _OVERHEAD * (exact + rounded) + _PASSES_OVER_THE_FILES * checkpoint.tensors.nbytes / _BYTES_PER_SECOND
+    return _OVERHEAD * (exact + rounded) + _PASSES_OVER_THE_FILES * total_bytes(checkpoint.tensors) / _BYTES_PER_SECOND
 
 
 def _weights_per_token(architecture: Architecture) -> float:

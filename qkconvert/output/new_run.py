@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
+from ..checkpoint.run import Run, SavedStep
 from .manifest import MODEL_ALONE
 
 _MODEL_LINK = "model"
@@ -12,11 +13,22 @@ _MODEL_LINK = "model"
 @dataclass(frozen=True)
 class NewRun:
     path: Path
-    step: int
+    place: PurePath  # of the checkpoint, within that
+
+    @classmethod
+    def mirroring(cls, path: Path, run: Run, saved: SavedStep) -> "NewRun":
+        """The checkpoint keeps its name and its place, since a script may go by either."""
+        if saved.inventory.parts.saved_by == "trainer":  # it looks only for this name, and only in its output_dir
+            return cls(
+                path, PurePath(saved.name if saved.name.startswith("checkpoint-") else f"checkpoint-{saved.step}")
+            )
+        if saved.name in (_MODEL_LINK, MODEL_ALONE):
+            return cls(path, PurePath(f"checkpoint-{saved.step}"))
+        return cls(path, PurePath(saved.name) if run.named else saved.path.relative_to(run.path))
 
     @property
     def checkpoint(self) -> Path:
-        return self.path / f"checkpoint-{self.step}"
+        return self.path / self.place
 
     @property
     def model_files(self) -> Path:

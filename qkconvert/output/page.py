@@ -7,8 +7,9 @@ from importlib import resources
 
 import jinja2
 
+from ..logits import LARGE_LOGIT
 from ..progress import printable
-from ..results.inspection import LARGE_LOGIT, Inspection
+from ..results.inspection import Inspection
 from ..results.privacy import public_name
 
 MARKER = b'<meta name="generator" content="qkconvert">'

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.export_features import export_features_of
-from ..checkpoint.folder import Checkpoint
 from ..devices import free_memory
 from ..engine.activations import batch_tokens
 from ..engine.stores import resident_bytes
 from ..errors import InputError
 from ..families.runtimes import runtime_problems
+from ..lazy import total_bytes
 from ..results.plan import Plan
 from ..text.selection import Corpus
 from ..text.windows import count_tokens
@@ -39,7 +40,7 @@ def make_plan(
     """`fields` is the output's config. Raises if the disk or the memory is too small."""
     download = sum(where.sizes[file] for where, file in checkpoint.weight_files() if not where.is_fetched(file))
     out_disk, cache_disk = _existing_parent(out), _existing_parent(checkpoint.location.folder)
-    disk = checkpoint.tensors.nbytes + scratch_bytes - _bytes_in(partial_folder(out))
+    disk = total_bytes(checkpoint.tensors) + scratch_bytes - _bytes_in(partial_folder(out))
     if out_disk.stat().st_dev == cache_disk.stat().st_dev:
         disk += download
     else:
@@ -85,7 +86,7 @@ def conversion_scratch(checkpoint: Checkpoint, corpus: Corpus) -> int:
 
 def _first_layer_size(checkpoint: Checkpoint, part: str) -> int:
     path = checkpoint.architecture.layer_path(0) + part
-    return sum(math.prod(entry.shape) for name, entry in checkpoint.weights.entries.items() if name.startswith(path))
+    return sum(math.prod(entry.shape) for name, entry in checkpoint.weights.items() if name.startswith(path))
 
 
 def _activation_sizes(checkpoint: Checkpoint, corpus: Corpus) -> list[int]:

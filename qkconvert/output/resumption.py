@@ -10,23 +10,25 @@ from .manifest import MODEL_ALONE
 from .tables import Rows
 
 
-def resume_rows(resume: Resumption | None) -> Rows:
-    if resume is None:
-        return []
-    label = f"Carried from step {resume.step:,}" if resume.step else "Carried"
-    rows = [(label, ", ".join(resume.carried) or "nothing: the output is the model alone")]
-    return rows + [("Lost", f"{lost.what}: {lost.cause}") for lost in resume.lost]
+
+_NEEDS_LAUNCHER = "# Leave the model as it is, to keep the reference, and put `qkconvert watch --rescue --` first."
 
 
 def resume_instructions(resume: Resumption, settings: Settings | None = None) -> list[str]:
+    """In a framework's own keys where there are any, and in Python where that may be what the user has."""
     heading = "To continue training:" if resume.resumes else "To start a new run from it, with a warm-up:"
     if settings is None:
         return _block(heading, resume.script)
-    lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in settings.changes.items()]
+    lines = [f"{key}: {_as_yaml(value)}" for key, value in settings.changes.items()]
     lines += [f"# Delete these, if you have them: {', '.join(settings.deleted)}"] if settings.deleted else []
-    lines += ["# To see the logits, put `qkconvert watch --` before your command."]
+    lines.append(_NEEDS_LAUNCHER if settings.needs_launcher else "# To see the logits, put `qkconvert watch --` before your command.")
     instructions = _block(f"To continue in {settings.framework}, set these keys or flags, and keep the rest:", lines)
     return instructions + (_block("Or, in a script of your own:", resume.script) if settings.may_be_a_script else [])
+
+
+def _as_yaml(value: str | bool | float) -> str:
+    """YAML reads 1e-05 as a word."""
+    return f"{value:.2e}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
 
 
 def _block(heading: str, lines: list[str]) -> list[str]:

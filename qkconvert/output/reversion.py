@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..families.family import RawConfig
 from ..files import write_json
 from ..results.record import RECORD_FILE, short
@@ -15,9 +15,12 @@ from .writer import copy_auxiliary_files, write_config
 
 
 def reversion_rows(reversion: Reversion) -> Rows:
-    rows = distance_rows(reversion.fidelity, "normed model")
+    return distance_rows(reversion.fidelity, "normed model") + reversion_notes(reversion)
+
+
+def reversion_notes(reversion: Reversion) -> Rows:
     peak = short(max(layer.peak_logit for layer in reversion.layers))
-    rows.append(("Peak logit", f"{peak} on that text, and no longer bounded"))
+    rows = [("Peak logit", f"{peak} on that text, and no longer bounded")]
     if reversion.cosine is not None:
         rows.append(("Coordinates", f"those of --like; q and k have a cosine of {reversion.cosine:.3f} to its own"))
     if reversion.adds_biases:
@@ -27,11 +30,6 @@ def reversion_rows(reversion: Reversion) -> Rows:
     return rows
 
 
-def reversion_verdict(reversion: Reversion) -> str:
-    """For a result that didn't fail."""
-    if reversion.max_kl is None:
-        return f"Not judged: {reversion.title} is {reversion.fidelity.error:.4f}, and there is no limit."
-    return f"Passed: {reversion.title} is {reversion.fidelity.error:.4f}, within the limit of {reversion.max_kl:g}."
 
 
 def write_reverted_files(folder: Path, origin: Checkpoint, fields: RawConfig, reversion: Reversion) -> None:

@@ -13,9 +13,9 @@ from ..errors import InputError, MachineError, machine_failures
 from ..files import flush, read_json, replacing, write_json
 from ..progress import warn
 from ..results.record import refuse_newer
-from .destination import LOCK_FILE, STAGE_ENTRIES, check_free, partial_folder, seal
-from .job import FORMAT_VERSION, Job
-from .settings import remove_paths_from_settings
+from .destination import LOCK_FILE, STAGE_ENTRIES, check_free, partial_folder
+from .job_record import FORMAT_VERSION, JobRecord
+from .manifest import seal
 
 TRAINER_FILE = "trainer.pt"
 _JOB, _JOB_DIGEST, _REPLACED = "job.json", "job", "replaced"
@@ -24,10 +24,10 @@ _JOB, _JOB_DIGEST, _REPLACED = "job.json", "job", "replaced"
 @dataclass(frozen=True)
 class Stage:
     root: Path
-    job: Job
+    job: JobRecord
 
     @classmethod
-    def beside(cls, out: Path, job: Job) -> "Stage":
+    def beside(cls, out: Path, job: JobRecord) -> "Stage":
         return cls(partial_folder(out), job)
 
     @property
@@ -63,7 +63,7 @@ class Stage:
             return [_JOB]
         refuse_newer(saved.get("format_version"), str(self.root / _JOB), FORMAT_VERSION)
         try:
-            return self.job.differences_from(Job.stored(saved))
+            return self.job.differences_from(JobRecord.stored(saved))
         except ValidationError:
             return [_JOB]
 
@@ -84,7 +84,7 @@ class Stage:
 
 
 @contextmanager
-def staged(out: Path, job: Job, overwrite: bool) -> Iterator[Stage]:
+def staged(out: Path, job: JobRecord, overwrite: bool) -> Iterator[Stage]:
     """Yield a stage that holds this job's earlier progress, if any. Its files become `out` if the block ends well."""
     stage = Stage.beside(out, job)
     with machine_failures(stage.root, resumable=True), _locked(stage, out):
@@ -134,7 +134,6 @@ def _adopt(stage: Stage) -> None:
 
 
 def _publish(stage: Stage, out: Path, overwrite: bool) -> None:
-    remove_paths_from_settings(stage.files)
     seal(stage.files)
     for path in stage.files.rglob("*"):
         if path.is_file():

@@ -27,21 +27,84 @@ def duration(seconds: float) -> str:
 def plan_rows(plan: Plan) -> Rows:
     text = plan.text
     origin = "built-in text" if text.rows is None else f"{text.rows:,} rows"
+    origin += f" of {text.files}" if text.files else ""
+    free = f"{gigabytes(plan.memory_free_bytes)} free on {plan.device}"
     return [
         ("Input", f"{plan.source} ({plan.layers} layers, {plan.dtype})"),
+        *(choice_rows(plan.diagnosis, None)[:1] if plan.diagnosis else []),
+        *resume_rows(plan.resume),
         ("Output", f"{plan.out} ({plan.architecture})"),
+        *([("Runtimes", where_it_runs(plan.runtime_problems))] if plan.runtime_problems else []),
         ("Text", f"{text.tokens:,} tokens in {text.windows:,} windows, from {origin}; digest {text.digest}"),
         ("Sample", repr(plan.sample)),
         *(_healing_rows(plan.healing) if plan.healing else []),
         *([("Time", f"{duration(plan.seconds)} to convert")] if plan.seconds else []),
-        ("Download", gigabytes(plan.download_bytes)),
+        *([("Download", gigabytes(plan.download_bytes))] if plan.download_bytes else []),
         ("Disk", f"{gigabytes(plan.disk_bytes)} of {gigabytes(plan.disk_free_bytes)} free"),
-        (
-            "Memory",
-            f"about {gigabytes(plan.memory_bytes)} of {gigabytes(plan.memory_free_bytes)} free on {plan.device}",
-        ),
-        *((runtime, verdict(runtime, problems)) for runtime, problems in plan.runtime_problems.items()),
+        ("Memory", f"about {gigabytes(plan.memory_bytes)} of {free}"),
     ]
+
+
+def runtime_rows(plan: Plan) -> Rows:
+    return [(runtime, verdict(runtime, problems)) for runtime, problems in plan.runtime_problems.items()]
+
+
+def summary_rows(result: Checked) -> Rows:
+    """What a newcomer needs of `fidelity_rows`."""
+    is_cooled = bool(result.cooling and result.cooling.layers)
+    rows = [sameness_row(result.fidelity, "cooled source" if is_cooled else "source")]
+    if result.layers:
+        peak = short(max(layer.source_peak for layer in result.layers))
+        rows.append(("Logits", f"none can pass {short(result.ceiling)} with today's gains; on this text they reach {peak}"))
+    if result.cooling and is_cooled:
+        rows += _cooling_rows(result.cooling)[1:]
+    if isinstance(result, Report) and result.added_bias:
+        rows.append(_bias_row(result.added_bias, result.fidelity.measure.unit))
+    if isinstance(result, Report) and result.healing:
+        rows.append(("Healing", f"took KL from {result.healing[-1].kl_before:.4f} to {result.fidelity.error:.4f}"))
+    return rows
+
+
+def sameness_row(fidelity: Fidelity, source: str) -> tuple[str, str]:
+    if fidelity.kl is None:
+        return distance_rows(fidelity, source)[0]
+    same = f"the same top token as the {source} {fidelity.top1:.1%} of the time"
+    return "Outputs", f"{same}; KL {fidelity.kl:.4f}, where 0 is identical"
+
+
+def choice_rows(diagnosis: Diagnosis, learning_rate: float | None) -> Rows:
+    """Which checkpoint a rescue takes, and at what rate it goes on."""
+    if diagnosis.has_lasting_trouble:
+        is_best = diagnosis.step == diagnosis.sound_step
+        reason = ", the last before the damage" if is_best else ", already damaged" if diagnosis.is_damaged else ""
+    else:
+        reason = ", as nothing is damaged yet" if not diagnosis.steps_given_up else ""
+    rows = [("Checkpoint", f"{PurePath(diagnosis.checkpoint).name}{reason}; {_count(diagnosis.steps_given_up, 'step')} given up")]
+    if learning_rate:
+        rows.append(("Learning rate", f"its schedule now tops out at {learning_rate:g}"))
+    elif rate := diagnosis.advised_rate:
+        rows.append(("Learning rate", f"unchanged, though the loss last fell at {rate:g}. --learning-rate auto resumes at that"))
+    return rows
+
+
+def history_rows(inspection: Inspection) -> list[list[str]]:
+    """A header, and a row for each checkpoint. Columns that no checkpoint fills are left out."""
+    rows = [["checkpoint", "peak logit", "held-out loss", "logged loss", "learning rate", "gradient norm", ""]]
+    for moment in inspection.history:
+        logged = moment.logged or LogEntry(step=0)
+        figures = (moment.loss, ".3f"), (logged.loss, ".3f"), (logged.learning_rate, ".2g"), (logged.grad_norm, ".3g")
+        diagnosis = inspection.diagnosis
+        is_chosen = diagnosis and diagnosis.has_lasting_trouble and diagnosis.step == moment.step
+        rows.append(
+            [
+                PurePath(moment.model).name,
+                "" if moment.peak is None else short(moment.peak),
+                *("" if value is None else format(value, form) for value, form in figures),
+                moment.flaw or ("← go on from here" if is_chosen else ""),
+            ]
+        )
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return list(map(list, zip(*filled, strict=True)))
 
 
 def _healing_rows(healing: PlannedHealing) -> Rows:
@@ -70,12 +133,6 @@ def fidelity_rows(result: Checked) -> Rows:
     ]
 
 
-def verdict_line(result: Checked) -> str:
-    """For a result that didn't fail."""
-    error = f"{result.fidelity.measure.title} is {result.fidelity.error:.4f}"
-    if result.max_kl is None:
-        return f"Not judged: {error}, and there is no limit unless you give --max-kl one."
-    return f"Passed: {error}, within the limit of {result.max_kl:g}."
 
 
 def verification_rows(result: Verification) -> Rows:
@@ -87,8 +144,11 @@ def verification_rows(result: Verification) -> Rows:
     ]
     for rank, token in enumerate(result.worst_tokens):
         rows.append(("" if rank else "Worst tokens", f"{token.kl:.3f} after {token.context!r}"))
+    return rows + change_rows(result)
+
+
+def change_rows(result: Verification) -> Rows:
     return [
-        *rows,
         ("Tokenizer", f"differs in {result.tokenizer_difference}" if result.tokenizer_difference else "the same"),
         ("Config", f"differs in {', '.join(result.changed_settings)}" if result.changed_settings else "agrees"),
         ("Other tensors" if result.is_conversion else "Tensors", _changed_tensors(result.changed_tensors)),
@@ -102,12 +162,6 @@ def _changed_tensors(names: list[str]) -> str:
     return f"{len(names)} changed: {', '.join(listed)}" if names else "unchanged"
 
 
-def inspection_rows(inspection: Inspection) -> Rows:
-    rows = [("Verdict", inspection.verdict)]
-    if inspection.history:
-        peaks = [f"{short(max(map(max, m.peak_logit)))} at {m.step or m.model}" for m in inspection.history]
-        rows.append(("Peak logit", ", ".join(peaks)))
-    return rows + cap_rows(inspection)
 
 
 def cap_rows(inspection: Inspection) -> Rows:
@@ -182,4 +236,14 @@ def _cooled_parts(layer: LayerCooling) -> str:
 
 
 def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}" if number == 1 else f"{number} {thing}s"
+    return f"{number} {thing}" if number == 1 else f"{number:,} {thing}s"
+
+
+def resume_rows(resume: Resumption | None) -> Rows:
+    if resume is None:
+        return []
+    label = f"Carried from step {resume.step:,}" if resume.step else "Carried"
+    rows = [(label, ", ".join(resume.carried) or "nothing: the output is the model alone")]
+    return rows + [("Lost", f"{lost.what}: {lost.cause}") for lost in resume.lost]
+
+

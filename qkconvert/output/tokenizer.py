@@ -9,12 +9,12 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import LlamaTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
-from ..checkpoint.location import Location
 from ..checkpoint.tokenizer import difference_for_users, tokenizer_files
 from ..checkpoint.tokenizer_probes import PLAIN_TEXTS, probe_texts
 from ..checkpoint.tokenizer_variants import NAMED_TOKENS, SETTINGS_FILE, TokenizerVariants, read_settings
 from ..errors import InputError
 from ..files import write_json
+from ..location import Location
 from ..progress import warn
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # transformers 4 and 5 both know it, and it runs tokenizer.json as it is

@@ -1,6 +1,6 @@
 """What a user should know about a source that converts all the same."""
 
-from ..checkpoint.folder import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..families.translation import foreign_keys, needs_our_class
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -21,7 +21,7 @@ def source_warnings(source: Checkpoint) -> list[str]:
         warnings.append(
             f"With its added tokens the tokenizer has {ids:,} ids, but the embedding has only {rows:,} rows."
         )
-    if extra := sorted(name for name in tensors.entries if not architecture.owns(name)):
+    if extra := sorted(name for name in tensors if not architecture.owns(name)):
         warnings.append(f"These tensors are no part of the model, and are copied: {', '.join(extra[:8])}.")
     return warnings
 

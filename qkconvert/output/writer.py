@@ -8,27 +8,22 @@ from pathlib import Path
 import transformers
 
 from .. import modeling
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.export_features import export_features_of
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.location import Location
+from ..checkpoint.inventory import LICENCES
 from ..checkpoint.special_tokens import GENERATION_FILE
-from ..checkpoint.tensors import Tensors
 from ..families.family import RawConfig
 from ..families.runtimes import with_stops
 from ..families.vision_language import PROCESSOR_FILES
-from ..files import write_json
+from ..files import flush, write_json
+from ..formats.pretrained import write_shards
+from ..lazy import Tensors
+from ..location import Location
 from ..results.record import Report, write_record
 from .card import write_card
-from .manifest import link
-from .shards import write_shards
+from .manifest import file_digest, link
+from .settings import remove_paths_from_settings
 from .sources import remember_source
-
-_LICENCES = r"(licen[cs]e|use_policy|notice)[^/]*"
-_AUXILIARY_FILES = re.compile(
-    rf"{_LICENCES}|(generation|processor|(video_)?preprocessor)_config\.json"
-    r"|modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json|value_head\.(safetensors|bin)",
-    re.IGNORECASE,
-)
 
 
 def fetch_auxiliary_files(origin: Checkpoint) -> None:
@@ -41,10 +36,18 @@ def fetch_auxiliary_files(origin: Checkpoint) -> None:
 
 
 def write_weights(folder: Path, origin: Checkpoint, tensors: Tensors, rename: Callable[[str], str] = str) -> None:
-    stored = {name: name for name in origin.tensors.entries}  # an adapter may bring a head
-    stored |= {name: entry.key for name, entry in origin.weights.entries.items()}
-    names = sorted(tensors.entries, key=_with_padded_numbers)
-    write_shards(folder, tensors, {name: rename(origin.architecture.saved_name(name, stored)) for name in names})
+    stored = {name: name for name in origin.tensors}  # an adapter may bring a head
+    stored |= {name: tensor.key for name, tensor in origin.weights.items()}
+    names = sorted(tensors, key=_with_padded_numbers)
+    write_shards(
+        folder, {rename(origin.architecture.saved_name(name, stored)): tensors[name] for name in names}, _settle
+    )
+
+
+def _settle(shard: Path) -> None:
+    """Publishing needs both. Now the file is still cached, and later layers are keeping the device busy."""
+    file_digest(shard)
+    flush(shard)
 
 
 def _with_padded_numbers(name: str) -> str:
@@ -52,7 +55,7 @@ def _with_padded_numbers(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(5), name)
 
 
-def write_the_rest(folder: Path, origin: Checkpoint, fields: RawConfig, report: Report) -> None:
+def write_description(folder: Path, origin: Checkpoint, fields: RawConfig, report: Report) -> None:
     """Write all but the weights and the tokenizer. The config comes last, since nothing loads without it."""
     copy_auxiliary_files(folder, origin)
     fields = modeling.with_auto_map(fields)
@@ -91,22 +94,16 @@ def write_config(folder: Path, origin: Checkpoint, fields: RawConfig, continues_
     config = fields | {"dtype": origin.default_dtype_name, "transformers_version": version}
     config.pop("torch_dtype", None)  # the older name of dtype
     write_json(folder / "config.json", dict(sorted(config.items())))
+    remove_paths_from_settings(folder)
 
 
 def _auxiliary_files(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
     """The files to copy, by their names in the output. An adapter's replace its base's, but both licences apply."""
-    copies = {file: (origin.location, file) for file in _auxiliary_files_in(origin.location)}
-    for file in _auxiliary_files_in(origin.given) if origin.adapter else ():
-        is_second_licence = file in copies and re.fullmatch(_LICENCES, file, re.IGNORECASE)
+    copies = {file: (origin.location, file) for file in origin.inventory.companions}
+    for file in origin.adapter.inventory.companions if origin.adapter else ():
+        is_second_licence = file in copies and re.fullmatch(LICENCES, file, re.IGNORECASE)
         copies[f"{file}.adapter" if is_second_licence else file] = origin.given, file
     if origin.architecture.is_vision_language and not copies.keys() & PROCESSOR_FILES:  # they come with the tokenizer
         fallback = origin.tokenizer_location
         copies |= {file: (fallback, file) for file in PROCESSOR_FILES if file in fallback.sizes}
     return copies
-
-
-def _auxiliary_files_in(location: Location) -> list[str]:
-    """What is copied as it is: licences, settings for generating and for images, and the parts around the model."""
-    files = location.sizes
-    is_pipeline = "modules.json" in files  # sentence-transformers keeps each later step in a folder such as 1_Pooling
-    return [file for file in files if _AUXILIARY_FILES.fullmatch(file) or (is_pipeline and re.match(r"\d+_\w+/", file))]

@@ -4,11 +4,10 @@ from typing import Literal
 
 from pydantic import computed_field
 
+from ..logits import DIVERGED_LOGIT, LARGE_LOGIT
 from .base import Result
+from .diagnosis import Diagnosis, LogEntry
 from .record import short
-
-# A rule of thumb. Healthy small models stay under about 50, and runs that diverge pass 1,000.
-LARGE_LOGIT = 100
 
 
 class LayerInspection(Result):
@@ -45,8 +44,22 @@ class Moment(Result):
 
     model: str
     step: int | None  # None if neither its trainer_state.json nor its name says
-    peak_logit: list[list[float]]  # by layer and head
-    centred_peak: list[list[float]]
+    peak_logit: list[list[float]] = []  # by layer and head; empty if it can't be measured
+    centred_peak: list[list[float]] = []
+    loss: float | None = None  # held out
+    logged: LogEntry | None = None  # the last entry up to its step
+    flaw: str | None = None  # why it can't be measured, or resumed from
+
+    @classmethod
+    def of(cls, model: str, step: int | None, layers: list[LayerInspection], loss: float | None) -> "Moment":
+        peaks, centred = [layer.peak_logit for layer in layers], [layer.centred_peak for layer in layers]
+        return cls(model=model, step=step, peak_logit=peaks, centred_peak=centred, loss=loss)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def peak(self) -> float | None:
+        """Of all heads, without the offsets that softmax ignores."""
+        return max(map(max, self.centred_peak), default=None)
 
 
 class Inspection(Result):
@@ -58,15 +71,20 @@ class Inspection(Result):
     caps: list[CapCost] = []  # empty for a model that can't be converted or cooled
     recommended_cap: float | None = None  # what `--max-logit auto` would take; None if no layer is near trouble
     history: list[Moment] = []
+    diagnosis: Diagnosis | None = None  # of a run's folder
+    log: list[LogEntry] = []  # that run's, thinned
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> str:
+        if self.diagnosis:
+            return self.diagnosis.verdict
         peak = max(max(layer.peak_logit) for layer in self.layers)
-        sentences = []
+        has_diverged = any(max(layer.centred_peak) > DIVERGED_LOGIT for layer in self.layers)
+        state, sentences = "Exploded" if has_diverged else "Near trouble", []
         if where := self._where("spread"):
             sentences.append(
-                f"Near trouble: {where}. Logits there are spread over more than ±{LARGE_LOGIT}, "
+                f"{state}: {where}. Logits there are spread over more than ±{LARGE_LOGIT}, "
                 "so softmax is close to one-hot and training can spike."
             )
         if where := self._where("offset"):

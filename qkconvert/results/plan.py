@@ -2,7 +2,9 @@
 
 from ..options import Recipe
 from .base import Result
+from .diagnosis import Diagnosis
 from .record import TextUsed
+from .resumption import Resumption
 
 
 class PlannedHealing(Result):
@@ -28,3 +30,5 @@ class Plan(Result):
     warnings: list[str]
     seconds: float | None = None  # a rough estimate for converting, without downloading or healing
     healing: PlannedHealing | None = None
+    resume: Resumption | None = None  # the training state that would be carried
+    diagnosis: Diagnosis | None = None  # of the run, for a rescue

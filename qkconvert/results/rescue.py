@@ -2,7 +2,7 @@
 
 from pydantic import computed_field
 
-from .inspection import LARGE_LOGIT
+from .diagnosis import Diagnosis
 from .record import Report, short
 from .resumption import Settings
 
@@ -11,11 +11,18 @@ class Rescue(Report):
     """The conversion's report, whose `passed` means "go"."""
 
     checkpoint: str  # the one that was taken
-    passed_over: dict[str, str]  # each later checkpoint's name, and what is wrong with it
-    out: str  # the new run's checkpoint
+    passed_over: dict[str, str]  # each better or later checkpoint's name, and what is wrong with it
+    out: str  # the new run's checkpoint or, if no state was carried, its model
     model: str  # the same model without the training state, where save_total_limit can't delete it
-    logits_exploded: bool
+    diagnosis: Diagnosis
+    learning_rate: float | None = None  # the top of the new schedule, if that was changed
     settings: Settings | None = None  # in the place of `resume.script`, where the run's files show its framework
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def logits_exploded(self) -> bool:
+        """In the run, if not yet in this checkpoint."""
+        return self.diagnosis.blames_logits
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -32,13 +39,31 @@ class Rescue(Report):
         if self.resume and self.resume.lost:
             figures.append(f"lost {', '.join(lost.what for lost in self.resume.lost)}")
         if failures := self.failures():
-            return f"Don't: {' '.join(failures)} Measured: {'; '.join(figures)}. Any other try needs --overwrite."
+            retry = " Any other try needs --overwrite." if self.logits_exploded else ""
+            return f"Don't: {' '.join(failures)} Measured: {'; '.join(figures)}.{retry}"
+        if reservations := self._reservations():
+            return f"Go, but {', and '.join(reservations)}. Measured: {'; '.join(figures)}."
         return f"Go: {'; '.join(figures)}."
 
     def failures(self) -> list[str]:
         if self.logits_exploded:
             return super().failures()
-        return ["The attention logits have not exploded, so QK-norm won't cure this run.", *super().failures()]
+        return [f"The attention logits have not exploded, so QK-norm won't cure this run. {self.diagnosis.advice}"]
+
+    def _reservations(self) -> list[str]:
+        diagnosis, trouble, found = self.diagnosis, self.diagnosis.trouble, []
+        if diagnosis.is_damaged and trouble:
+            better = (
+                "" if diagnosis.sound_step in (None, diagnosis.step) else f" (--step {diagnosis.sound_step} is not)"
+            )
+            found.append(
+                f"this model is far worse than the run's best, having been damaged after step {trouble.after:,}{better}"
+            )
+        if self.resume and self.resume.has_reference:
+            found.append("only as printed, or the trainer takes the rescued model for its reference model")
+        if not (self.resume and self.resume.resumes):
+            found.append("as a new run, with a warm-up")
+        return found
 
     def _loss_in_words(self) -> str:
         before, after = self.fidelity.loss_before, self.fidelity.loss_after
@@ -46,8 +71,3 @@ class Rescue(Report):
             return f"{self.fidelity.measure.unit} {self.fidelity.error:.3g} in the outputs"
         text = "your data" if self.options and self.options.data else "the built-in text (--data judges on yours)"
         return f"loss {before:.3f} → {after:.3f} on {text}"
-
-
-def has_exploded(report: Report) -> bool:
-    """Large logits that needed no cooling are a constant offset, as Qwen2's are, which softmax ignores."""
-    return report.cooling is not None and report.cooling.peak_before > LARGE_LOGIT

@@ -48,8 +48,9 @@ class Settings(Result):
     """What to change in a framework's YAML or flags."""
 
     framework: str
-    changes: dict[str, str | bool]
+    changes: dict[str, str | bool | float]
     deleted: list[str]
+    needs_launcher: bool = False  # the model's key stays, and only `watch --rescue` gives that model the norms
     may_be_a_script: bool  # its files don't tell its command from a script that uses its Trainer
 
 
@@ -63,6 +64,7 @@ class Resumption(Result):
     parts: list[Part] = []
     optimizers: list[str] = []  # the kinds that were recognized, such as "Adam"
     lost: list[Lost] = []
+    has_reference: bool = False  # its trainer would take the output for its reference model, if told to load that
 
     @property
     def resumes(self) -> bool:

@@ -1,21 +1,22 @@
 """The converted model's training state, made from the source's. Nothing here knows how it is saved."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from ..checkpoint.lazy import Lazy, leaves
-from ..checkpoint.training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ..engine.conversion import Converted
-from ..errors import InputError
+from ..errors import DamagedState, InputError
 from ..families.names import peers
+from ..formats.format import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
+from ..lazy import Lazy, leaves, map_leaves
 from .changes import Changes
-from .finite import checked_on_reading
 from .groups import GuessedGains, Names, decays_gains, guessed_gains, regroup
 from .names_file import WRITE_NAMES, in_groups, read_names
 from .naming import NameSearch, Naming, Slot
@@ -185,9 +186,22 @@ class Carry:
             return
         if not self._is_numbered:  # a sharded format loads no state that lacks a parameter
             raise CannotCarry(restart.cause)
+        if key := self._label_in(restart.names):
+            raise CannotCarry(f"{restart.cause}, and its next step may need the {key} that a restart would delete")
         self.outcome.restarts.append(restart)
         for name in restart.names:
             del self._held[name]
+
+    def _label_in(self, names: list[str]) -> str | None:
+        """A whole number that differs between parameters, such as a seed, may be set only as the optimizer is built."""
+        for key, value in (entry for name in names for entry in self._held[name].scalars.items()):
+            if (
+                key != "step"
+                and type(value) is int
+                and any(each.scalars.get(key, value) != value for each in self._held.values())
+            ):
+                return key
+        return None
 
     def _describe(self) -> None:
         outcome = self.outcome
@@ -257,3 +271,25 @@ def _new_master(changes: Changes, name: str, dtype: torch.dtype) -> torch.Tensor
 
 def _master(changes: Changes, name: str, old: Lazy) -> torch.Tensor:
     return changes.weights(name, old.load()).to(old.dtype)
+
+
+def _check_finite(tensor: Tensor, name: str) -> Tensor:
+    if tensor.numel() and not all(map(math.isfinite, tensor.aminmax())):  # one pass, and no copy
+        cause = f"The optimizer's state for {name} holds NaN or infinity, so the run had broken before this step."
+        raise DamagedState(cause, "Go back to an earlier checkpoint, or convert a copy with only the model's files.")
+    return tensor
+
+
+def checked_on_reading(state: ParamState, name: str) -> ParamState:
+    """The same state. Checking it beforehand would mean reading all of it twice."""
+
+    def checked(lazy: Lazy) -> Lazy:
+        def stream(start: int, stop: int) -> Iterator[Tensor]:
+            for piece in lazy.pieces(start, stop):
+                yield _check_finite(piece, name)
+
+        if not lazy.dtype.is_floating_point or lazy.dtype.itemsize == 1 or lazy.numel <= 1:
+            return lazy
+        return replace(lazy, load=lambda: _check_finite(lazy.load(), name), stream=lazy.stream and stream)
+
+    return map_leaves(state, Lazy, checked)

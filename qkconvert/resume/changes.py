@@ -29,14 +29,14 @@ class Changes:
 
     def is_fitted(self, name: str) -> bool:
         """Whether it is more than the source's parameter, or a part of that."""
-        return name in self._converted.tensors.made or name in self.mapping.new
+        return name in self._converted.fitted or name in self.mapping.new
 
     def row_map(self, name: str) -> RowMap | None:
         """What the fit did to a projection's weight or bias."""
         return self._converted.layers.row_map(name.rpartition(".")[0])
 
     def old_weights(self, source_name: str) -> Tensor:
-        return self._converted.translated.base.read(source_name)
+        return self._converted.source[source_name].load()
 
     def new_weights(self, name: str) -> Tensor:
         if name not in self._converted.tensors:  # a bias that the new class has, and that the files leave out
@@ -95,7 +95,7 @@ class Changes:
     def _lowering(self, name: str) -> Tensor:
         """The factor on the gains of a model that had them already."""
         old, new = (
-            tensors.read(name).cpu().float() for tensors in (self._converted.translated, self._converted.tensors)
+            tensors[name].load().cpu().float() for tensors in (self._converted.translated, self._converted.tensors)
         )
         return torch.where(old == new, 1, (new + self.gain_offset) / (old + self.gain_offset)).clamp(min=1e-6)
 

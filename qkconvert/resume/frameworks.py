@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.pickles import read_pickle
-from ..checkpoint.records import Record
-from ..errors import InputError
 from ..files import read_json
+from ..formats.parts import trainers_arguments
 from ..results.resumption import Settings
+from .script import Script
+
+_RESUMING = ("resume_from_checkpoint", "auto_resume_from_checkpoints")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ FRAMEWORKS = (
 )
 
 
-def settings_for(old_checkpoint: Path, has_own_code: bool, places: dict[str, Path]) -> Settings | None:
+def settings_for(old_checkpoint: Path, script: Script, places: dict[str, Path]) -> Settings | None:
     """What its user must change to resume from the new run, if the old one's files show its framework."""
     framework = _framework_of(old_checkpoint)
     if framework is None:
@@ -66,22 +67,24 @@ def settings_for(old_checkpoint: Path, has_own_code: bool, places: dict[str, Pat
     known = read_json(marker) if marker and marker.suffix == ".json" else {}
     changes = {}
     for key, value in framework.changes.items():
+        if (value == "{model}" and script.has_reference) or (key in _RESUMING and not script.resumes):
+            continue
         with suppress(KeyError):  # the marker is gone
             changes[key] = value.format_map(known | places) if isinstance(value, str) else value
-    changes |= {"trust_remote_code": True} if has_own_code else {}
+    changes |= {"trust_remote_code": True} if script.needs_own_code else {}
+    changes |= {"learning_rate": script.learning_rate} if script.learning_rate else {}
     return Settings(
         framework=framework.title,
         changes=changes,
         deleted=list(framework.deleted),
+        needs_launcher=script.has_reference,
         may_be_a_script=framework.may_be_a_script,
     )
 
 
 def _framework_of(checkpoint: Path) -> Framework | None:
-    with suppress(InputError):
-        arguments = read_pickle(checkpoint / "training_args.bin")
-        kind = arguments.kind if isinstance(arguments, Record) else ""
-        return next((each for each in FRAMEWORKS if kind.startswith(each.arguments)), None)
+    if arguments := trainers_arguments(checkpoint):
+        return next((each for each in FRAMEWORKS if arguments.kind.startswith(each.arguments)), None)
     if (checkpoint / "trainer_state.json").is_file():
         return next((each for each in FRAMEWORKS if _marker(each, checkpoint)), None)
     return None

@@ -9,15 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..checkpoint.lazy import Lazy, leaves, map_leaves
-from ..checkpoint.training_state import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ..engine.conversion import Converted
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.names import is_gain, is_output_bias, saved_beside
+from ..formats.format import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
+from ..lazy import Lazy, leaves, map_leaves
 from ..progress import warn
 from .carry import Carry
-from .finite import checked_on_reading
 from .groups import regroup, training_of
 from .param_mapping import ParamMapping
 

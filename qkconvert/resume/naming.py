@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoint.pickles import read_pickle
-from ..checkpoint.records import Record
 from ..errors import InputError
 from ..families.names import is_bias, kind_of, parent
+from ..formats.pickles.reader import read_pickle
+from ..records import Record
 from .groups import Names, Settings, regroup
 from .param_mapping import ParamMapping
 

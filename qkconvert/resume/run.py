@@ -1,33 +1,36 @@
 """Carry a checkpoint's training state over to the converted model: what can be, what would be lost, and writing it."""
 
-import re
-import shutil
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from ..checkpoint.folder import Checkpoint, Name
-from ..checkpoint.saves import OTHER_MODEL
-from ..checkpoint.training_state import CannotCarry, TrainingState
-from ..engine.conversion import Converted
+from ..checkpoint.checkpoint import Checkpoint, Name
+from ..checkpoint.inventory import FileRole, Inventory
+from ..checkpoint.weights import stored_weights
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import write_json
+from ..formats.format import CannotCarry, Format, OptimizerState, TrainingState
+from ..formats.parts import TRAINER_STATE, SavedParts, has_optimizer_files
+from ..formats.pretrained import entry_file, write_for_accelerate, write_shards
+from ..lazy import total_bytes
+from ..location import locate
 from ..results.resumption import PART_NAMES, Lost, Part, Resumption
 from .carry import Carry, Hints
-from .contents import TRAINER_STATE, Contents
-from .formats import Format
-from .formats.saves import UNKNOWN_COPY, Saves
-from .formats.zero.checkpoint import Zero
 from .names_file import recorded_names
 from .param_mapping import ParamMapping
-from .script import Script
-from .weights import read_state_dict, write_for_accelerate
+from .rates import with_rates_scaled
+from .script import Script, has_reference_model
+from .weight_copies import WeightCopies
+from .weights import holds_model, in_place_of, read_state_dict, with_saved_prefix
+from ..engine.conversion import Converted
 
 ACCEPT_FLAG = "--allow-state-loss"
 # Without any other part, a trainer could resume from the rest wrongly and say nothing. Then none of it is written.
 _DISPENSABLE: set[Part] = {"random_state", "loss_scale", "data_loader", "weight_copies"}
-_STATE_ON_THE_HUB = re.compile(r"optimizer(\.pt|\.bin|_0/.*)|.*_optim_states\.pt")
+_UNKNOWN_COPY = "holds matrices of the shape of q or k that are not a copy of the model that we know"
 _DECAYED = (
     "The optimizer decays the model's norms, so it will decay the new gains too, which flattens attention. To "
     "spare them, load the checkpoint in your script and call qkconvert.patch(..., optimizer=optimizer) instead."
@@ -35,29 +38,28 @@ _DECAYED = (
 
 
 class _Plan(NamedTuple):
-    saves: Saves
-    format: Format | None  # of the optimizers, unless they lie in the saves
-    state: TrainingState
+    states: dict[Format, TrainingState]  # the first has the model's optimizers
     carry: Carry
+    copies: dict[str, WeightCopies]  # of the weights, among each file's other contents
+    left_out: list[str]  # files that may hold the old q and k
 
 
 class SavedRun:
     """The plan for the state beside a checkpoint's weights. Making it reads no large tensor."""
 
     def __init__(
-        self, source: Checkpoint, target: Architecture, out: str, heals: bool = False, names_file: Name | None = None
+        self, source: Checkpoint, target: Architecture, heals: bool = False, names_file: Name | None = None
     ) -> None:
         self._names_file = None if names_file is None else Path(names_file).expanduser()
-        self._source, self._target, self._out = source, target, out
+        self._source, self._target = source, target
         self._mapping = ParamMapping(source.architecture, target)
-        self._state_dict_in = partial(read_state_dict, source=source, target=target)
         self._plan: _Plan | None = None
         self.lost: list[Lost] = []
         is_left = source.location.repo or source.adapter  # it is many times the model, or belongs to LoRA's weights
-        self._contents = None if is_left else Contents(source.location)
-        self.exists = bool(self._contents and self._contents.is_of_a_run)
-        if self._contents and self._contents.has_state:
-            self._plan = self._make_plan(self._contents, heals)
+        self._saved = None if is_left else source.inventory.parts
+        self.exists = bool(self._saved and self._saved.is_of_a_run)
+        if self._saved and self._saved.has_state:
+            self._plan = self._make_plan(self._saved, heals)
 
     @property
     def resumes(self) -> bool:
@@ -66,31 +68,28 @@ class SavedRun:
 
     @property
     def step(self) -> int | None:
-        stated = self._contents.step if self._contents else None
-        if stated is None and self._plan and self._plan.format:
-            return self._plan.format.step
-        return stated
+        stated = [each.step for each in (self._saved, *self._formats) if each]
+        return next((step for step in stated if step is not None), None)
 
     @property
-    def state(self) -> TrainingState:
-        """The source's, as far as it is carried."""
-        return self._plan.state if self._plan else TrainingState([])
+    def optimizers(self) -> list[OptimizerState]:
+        """The source's, as far as they are carried."""
+        return [each for state in self._plan.states.values() for each in state.optimizers] if self._plan else []
 
     @property
     def warnings(self) -> list[str]:
         warnings = [f"This loses the {lost.what}: {lost.cause}. {lost.remedy}" for lost in self.lost]
-        if self._source.location.repo and any(map(_STATE_ON_THE_HUB.fullmatch, self._source.location.sizes)):
+        if self._source.location.repo and has_optimizer_files(self._source.location):
             warnings.append("The training state on the hub is left there. To carry it, convert a downloaded copy.")
-        if not self._plan:
-            return warnings
-        if self._plan.carry.outcome.decays_gains:
+        if self._plan and self._plan.carry.outcome.decays_gains:
             warnings.append(_DECAYED)
-        if best := self._best_checkpoint():
-            warnings.append(
-                f"The run's best checkpoint, {best}, has no norms, so the resumed Trainer won't count it as its best. "
-                "Resume with the new output_dir that is printed at the end, where save_total_limit can't delete it."
-            )
         return warnings
+
+    @property
+    def best_checkpoint(self) -> str | None:
+        """The name of the one that the Trainer counts as its best, and won't after resuming."""
+        best = self._saved.trainer_state.get("best_model_checkpoint") if self._saved and self._plan else None
+        return PurePath(best).name if isinstance(best, str) else None
 
     def refuse_losses(self) -> None:
         if not self.lost:
@@ -102,66 +101,72 @@ class SavedRun:
     @property
     def disk_bytes(self) -> int:
         """What `write_state` adds to the output."""
-        if not self._contents or not self._plan:
+        if not self._plan or not self._saved:
             return 0
-        files = self._contents.rewritten_files()
-        stored = sum(self._source.location.sizes[file] for file in files)
-        if self._plan.format:
-            return stored + self._plan.format.disk_bytes
-        return stored + (self._source.weights.nbytes if self._needs_pickle else 0)
+        kept = sum(self._source.location.sizes[file] for file in self._source.inventory.files(FileRole.OTHER))
+        pickled = total_bytes(self._source.weights) if _needs_pickle(self._saved, self._plan.states.values()) else 0
+        return kept + pickled + sum(each.disk_bytes for each in self._formats)
 
     @property
     def memory_bytes(self) -> int:
         sizes = self._plan.carry.tensor_bytes() if self._plan else []
         return 3 * max(sizes, default=0)  # as it is read, changed and written
 
-    def summary(self) -> Resumption | None:
-        if not self._contents or not self.exists:
+    def summary(self, out: str) -> Resumption | None:
+        if not self._saved or not self.exists:
             return None
-        parts = self._parts(self._contents)
+        parts = self._parts(self._saved)
         return Resumption(
-            saved_by=self._contents.saved_by,
+            saved_by=self._saved.saved_by,
             step=self.step,
             carried=[PART_NAMES[part] for part in parts],
-            script=self.script.for_folder(self._out),
+            script=self.script.for_folder(out),
             parts=parts,
             optimizers=self._plan.carry.outcome.optimizers if self._plan else [],
             lost=self.lost,
+            has_reference=self.script.has_reference,
         )
 
     @property
     def script(self) -> Script:
-        saved_by = self._contents.saved_by if self._contents else "script"
-        gains = self._plan.carry.outcome.guessed_gains if self._plan else None
-        is_sharded = "optimizer_0/.metadata" in self._source.location.sizes
-        return Script(self._source.architecture, self._target, saved_by, self.resumes, gains, is_sharded)
+        saved = self._saved
+        return Script(
+            self._source.architecture,
+            self._target,
+            saved_by=saved.saved_by if saved else "trainer" if self._source.adapter else "script",
+            resumes=self.resumes,
+            guessed_gains=self._plan.carry.outcome.guessed_gains if self._plan else None,
+            is_sharded_by_accelerate=bool(saved and saved.is_sharded_by_accelerate),
+            has_reference=bool(saved and self.resumes and has_reference_model(saved)),
+        )
 
-    def write_state(self, folder: Path, converted: Converted) -> None:
+    def write_state(self, folder: Path, converted: Converted, rate_factor: float = 1) -> None:
         """Call this once `folder` holds the converted weights."""
         if not self._plan:
             return
-        state = self._plan.carry.apply(converted)
-        if self._plan.format:
-            self._plan.saves.write([], converted, folder)  # first, since the format may write the schedule again
-            self._plan.format.write(state, folder)
-        else:
-            self._plan.saves.write(state.optimizers, converted, folder)
-        self._write_the_rest(folder)
+        (first, _), *others = self._plan.states.items()
+        states = dict(others) | {first: self._plan.carry.apply(converted)}  # last, as it may write the schedule again
+        for each, state in states.items():
+            copies = {file: self._plan.copies[file] for file in state.others if self._plan.copies[file].count}
+            state = replace(state, others=state.others | {file: own.apply(converted) for file, own in copies.items()})
+            states[each] = state if rate_factor == 1 else with_rates_scaled(state, rate_factor)
+        _write(states, self._source, self._target, folder)
 
-    def copy_state(self, written: Path, folder: Path) -> None:
-        """From a folder that `write_state` filled, to one that holds the same model after healing."""
-        if self._plan:
-            self._plan.saves.copy(written, folder)
-            self._write_the_rest(folder)
+    def restore_prefix(self, model: Path, checkpoint: Path) -> None:
+        """Where a module holds the model, the Trainer loads the weights under that module's names, and skips others."""
+        if self._saved and self._saved.saved_by == "trainer" and entry_file(self._source.location):
+            tensors = stored_weights(Inventory(locate(model)), self._target.name_of).tensors
+            if not tensors.keys() & (prefixed := with_saved_prefix(tensors, self._source)).keys():
+                write_shards(checkpoint, prefixed)
 
-    def _make_plan(self, contents: Contents, heals: bool) -> _Plan | None:
-        self.lost += contents.damage
+    def _make_plan(self, saved: SavedParts, heals: bool) -> _Plan | None:
+        self.lost += saved.damage
         if any(lost.part not in _DISPENSABLE for lost in self.lost):
             return None
         try:
-            plan = self._plan_optimizers(contents)
+            plan = self._plan_optimizers(saved)
             outcome = plan.carry.outcome
-            if heals and (outcome.masters or outcome.holds_weights or plan.format):
+            if heals and (outcome.masters or outcome.holds_weights or any(each.keeps_masters for each in plan.states)):
                 cause = "healing changes every weight, and the first step would bring back the optimizer's copy"
                 raise CannotCarry(cause, "Leave out --heal and --recipe.")
         except CannotCarry as error:
@@ -170,67 +175,79 @@ class SavedRun:
         for restart in plan.carry.outcome.restarts:
             lost = Lost(part="optimizer", cause=restart.cause, remedy=restart.remedy, parameters=restart.names)
             self.lost.append(lost)
-        for save in plan.saves.left_out:
+        for file in plan.left_out:
             remedy = "If they are something else, copy that file to the output yourself."
-            self.lost.append(Lost(part="weight_copies", cause=f"{save.name} {UNKNOWN_COPY}", remedy=remedy))
+            self.lost.append(Lost(part="weight_copies", cause=f"{file} {_UNKNOWN_COPY}", remedy=remedy))
         return plan
 
-    def _plan_optimizers(self, contents: Contents) -> _Plan:
-        if contents.deepspeed_files:
-            return self._plan_with(contents, optimizers=0)
+    def _plan_optimizers(self, saved: SavedParts) -> _Plan:
         try:
-            return self._plan_with(contents, optimizers=None)
+            return self._plan_with(saved, optimizers=None)
         except CannotCarry:
-            if not any(map(OTHER_MODEL.fullmatch, contents.location.sizes)):
+            if not saved.has_other_models:
                 raise
-        return self._plan_with(contents, optimizers=1)  # the later ones are then the other models'
+        return self._plan_with(saved, optimizers=1)  # the later ones are then the other models'
 
-    def _plan_with(self, contents: Contents, optimizers: int | None) -> _Plan:
-        saves = Saves(contents.saves, self._source, self._mapping, self._state_dict_in, optimizers)
-        own_format = Zero(contents.location, self._state_dict_in) if contents.deepspeed_files else None
-        try:
-            state = (own_format or saves).read()
-        except InputError as error:
-            raise CannotCarry(error.cause.rstrip("."), error.remedy) from error
-        hints = Hints(contents.location.folder, self._names_file, recorded_names(contents.trainer_state))
-        return _Plan(saves, own_format, state, Carry(state, self._mapping, hints))
+    def _plan_with(self, saved: SavedParts, optimizers: int | None) -> _Plan:
+        states: dict[Format, TrainingState] = {}
+        copies, left_out = {}, []
+        for each in self._source.inventory.formats:
+            try:
+                state = each.state(partial(holds_model, source=self._source), 0 if states else optimizers)
+            except InputError as error:
+                raise CannotCarry(error.cause.rstrip("."), error.remedy) from error
+            copies |= {file: WeightCopies(content, self._mapping) for file, content in state.others.items()}
+            left_out += [file for file in state.others if copies[file].has_others]
+            if needed := [file for file in state.others if file in left_out and file not in state.separate]:
+                raise CannotCarry(f"{needed[0]} {_UNKNOWN_COPY}", "Save the checkpoint again without them.")
+            states[each] = replace(state, others={file: c for file, c in state.others.items() if file not in left_out})
+        hints = Hints(saved.location.folder, self._names_file, recorded_names(saved.trainer_state))
+        return _Plan(states, Carry(next(iter(states.values())), self._mapping, hints), copies, left_out)
 
-    def _parts(self, contents: Contents) -> list[Part]:
-        if not self._plan:
+    def _parts(self, saved: SavedParts) -> list[Part]:
+        if not (plan := self._plan):
             return []
-        saves, outcome = self._plan.saves, self._plan.carry.outcome
-        parts = contents.parts(left_out=[save.file for save in saves.left_out])
-        if outcome.carried or (self._plan.state.optimizers and not outcome.restarts):
+        outcome = plan.carry.outcome
+        parts = saved.parts(plan.left_out).union(*(each.parts() for each in self._formats))
+        if outcome.carried or (self.optimizers and not outcome.restarts):
             parts.add("optimizer")
-        if self._plan.format:
-            parts |= self._plan.format.parts()
         if outcome.masters:
             parts.add("master_weights")
-        if saves.holds_copies or (saves.holds_model and not parts):  # the latter: a checkpoint of the weights alone
+        has_copies = any(own.count for file, own in plan.copies.items() if file not in plan.left_out)
+        is_weights_alone = not parts and any(state.models for state in plan.states.values())
+        if has_copies or is_weights_alone:
             parts.add("weight_copies")
-        parts -= {lost.part for lost in contents.damage if lost.part == "random_state"}  # some ranks' is none
+        parts -= {lost.part for lost in saved.damage if lost.part == "random_state"}  # some ranks' is none
         return [part for part in PART_NAMES if part in parts]
 
     @property
-    def _needs_pickle(self) -> bool:
-        if not self._plan or not self._contents or self._contents.saved_by != "accelerate":
-            return False
-        return not self._plan.format and not self._plan.saves.holds_model
+    def _formats(self) -> list[Format]:
+        return list(self._plan.states) if self._plan else []
 
-    def _best_checkpoint(self) -> str | None:
-        """Its name, unless the output is the first checkpoint of another run."""
-        if not self._contents or PurePath(self._out).name == f"checkpoint-{self._contents.step}":
-            return None
-        best = self._contents.trainer_state.get("best_model_checkpoint")
-        return PurePath(best).name if isinstance(best, str) else None
 
-    def _write_the_rest(self, folder: Path) -> None:
-        assert self._contents
-        if self._needs_pickle:
-            write_for_accelerate(folder, self._state_dict_in(folder))
-        for file in self._contents.opaque:
-            shutil.copyfile(self._source.location.fetch(file), folder / file)
-        if state := self._contents.trainer_state:
-            # Or load_best_model_at_end would put the source's q and k under the new norms.
-            forgotten = {key: None for key in state if key.startswith("best_")}
-            write_json(folder / TRAINER_STATE, state | forgotten)
+def copy_state(student: Checkpoint, folder: Path) -> None:
+    """From a converted checkpoint, to a folder that holds the same model after healing."""
+    is_the_model = partial(holds_model, source=student)
+    states = {each: each.state(is_the_model, optimizers=0) for each in student.inventory.formats}
+    _write(states, student, student.architecture, folder)
+
+
+def _write(states: dict[Format, TrainingState], source: Checkpoint, target: Architecture, folder: Path) -> None:
+    """Each format's files, with the model that `folder` holds, and then all that is only copied."""
+    model = cache(partial(read_state_dict, folder, source, target))
+    for each, state in states.items():
+        models = {place: in_place_of(saved, model(), source.architecture) for place, saved in state.models.items()}
+        each.write(replace(state, models=models), folder)
+    saved = source.inventory.parts
+    if _needs_pickle(saved, states.values()):
+        write_for_accelerate(folder, with_saved_prefix(model(), source))
+    others = source.inventory.files(FileRole.OTHER)
+    source.location.copy([file for file in others if not (folder / file).exists()], folder)
+    if saved.trainer_state:
+        # Or load_best_model_at_end would put the source's q and k under the new norms.
+        forgotten = {key: None for key in saved.trainer_state if key.startswith("best_")}
+        write_json(folder / TRAINER_STATE, saved.trainer_state | forgotten)
+
+
+def _needs_pickle(saved: SavedParts, states: Iterable[TrainingState]) -> bool:
+    return saved.saved_by == "accelerate" and not any(state.models for state in states)

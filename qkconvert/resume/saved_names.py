@@ -1,7 +1,7 @@
 """Parameter names as a run saved them, with whatever DDP, FSDP or torch.compile added."""
 
-from ..checkpoint.training_state import CannotCarry
 from ..families.names import saved_beside
+from ..formats.format import CannotCarry
 from .groups import Names
 from .param_mapping import ParamMapping
 

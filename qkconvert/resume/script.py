@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..families.architecture import Architecture
+from ..formats.parts import SavedParts
 from ..results.resumption import SavedBy
 from .groups import GuessedGains
 
 _TRAINERS_WATCH = "trainer.add_callback(qkconvert.LogitWatch())"
+_KEEP_THE_MODEL = "# Load the model that the run began from, as before, so that the reference model stays the same."
+_CONVERTING_WATCH = "trainer.add_callback(qkconvert.LogitWatch(rescue=True))  # needed: it gives that model the norms"
 _LOOPS_WATCH = "watch = qkconvert.LogitWatch().start(model, optimizer)  # then watch.step(step, batch) in the loop"
 _WATCH_IS_NEEDED = "  # without it, accelerate may skip FSDP's sharded optimizer state"
 _MAKE_ENTRIES = (
@@ -28,6 +31,12 @@ class Script:
     resumes: bool
     guessed_gains: GuessedGains | None = None
     is_sharded_by_accelerate: bool = False  # the optimizer is in a distributed checkpoint of FSDP's
+    has_reference: bool = False  # its trainer compares with a frozen model, which it loads from the model's own path
+    learning_rate: float | None = None  # if that was changed
+
+    @property
+    def needs_own_code(self) -> bool:
+        return not type(self.target.skeleton).__module__.startswith("transformers.")
 
     def for_folder(self, out: str) -> list[str]:
         """After `convert`. The run goes on in a folder beside the output, which no Trainer then deletes."""
@@ -40,13 +49,17 @@ class Script:
         return self._lines(model, checkpoint, _quoted(run), "True")
 
     def _lines(self, model: str, checkpoint: str, run: str, resume: str, imports: Sequence[str] = ()) -> list[str]:
-        lines = self._loading(model) + self._freezing()
+        lines = ([_KEEP_THE_MODEL] if self.has_reference else self._loading(model)) + self._freezing()
         if self.saved_by == "trainer":
             lines.append(f"training_args.output_dir = {run}  # before the Trainer is built; spares the old checkpoints")
+            lines += [f"training_args.learning_rate = {self.learning_rate:g}"] if self.learning_rate else []
             if not self.resumes:
                 return [*lines, _TRAINERS_WATCH, "trainer.train()"]
             watch = _TRAINERS_WATCH + (_WATCH_IS_NEEDED if self.is_sharded_by_accelerate else "")
+            watch = _CONVERTING_WATCH if self.has_reference else watch
             return [*lines, *imports, watch, f"trainer.train(resume_from_checkpoint={resume})"]
+        if self.learning_rate:
+            lines.append(f"# Set the learning rate to {self.learning_rate:g} in your script too.")
         if self.resumes and self.saved_by == "accelerate":
             lines += _MAKE_ENTRIES if self.is_sharded_by_accelerate else ()
             lines += [f"accelerator.load_state({_quoted(checkpoint)})", _FIRST_START]
@@ -67,8 +80,7 @@ class Script:
         ]
 
     def _loading(self, model: str) -> list[str]:
-        is_stock = type(self.target.skeleton).__module__.startswith("transformers.")
-        trust = "" if is_stock else ", trust_remote_code=True"
+        trust = ", trust_remote_code=True" if self.needs_own_code else ""
         lines = [f"model = {self.target.task.auto_class}.from_pretrained({_quoted(model)}{trust})"]
         old_layer, new_layer = _layer_class(self.source), _layer_class(self.target)
         if self.source.class_name != self.target.class_name:
@@ -76,6 +88,14 @@ class Script:
         if old_layer != new_layer:
             lines.append(f"# Under FSDP, wrap {new_layer} in place of {old_layer}.")
         return lines
+
+
+def has_reference_model(saved: SavedParts) -> bool:
+    """Whether a run compares with a frozen model, as DPO, KTO and GRPO do. Its log or its arguments show that."""
+    arguments = saved.arguments.fields if saved.arguments else {}
+    logged = {key for entry in saved.trainer_state.get("log_history") or [] for key in entry}
+    is_stated = any(key.startswith(("ref_model", "precompute_ref")) for key in arguments) and arguments.get("beta")
+    return bool(is_stated or logged & {"rewards/chosen", "kl"})
 
 
 def _layer_class(architecture: Architecture) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.lazy import Lazy
-from ..checkpoint.training_state import ParamState
 from ..families.names import bias_beside, is_gain, parent
+from ..formats.format import ParamState
+from ..lazy import Lazy
 from .changes import Changes
 from .moments import Projection, gain_second_moment
 from .rules import Role, Unpacked, role_by_values

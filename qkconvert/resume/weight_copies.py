@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..checkpoint.lazy import Lazy, leaves
-from ..checkpoint.records import Record
 from ..engine.conversion import Converted
+from ..lazy import Lazy, leaves
+from ..records import Record
 from .changes import Changes
 from .groups import regroup, training_of
 from .naming import NameSearch

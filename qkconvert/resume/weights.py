@@ -6,24 +6,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.lazy import Lazy
-from ..checkpoint.location import locate
-from ..checkpoint.weights import Weights
-from ..compat import open_safetensors
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.inventory import Inventory
+from ..checkpoint.weights import stored_weights
 from ..engine.model import Model
 from ..families.architecture import Architecture
 from ..families.names import wrapper_prefix
-from ..files import write_json
-from .storage import write_pickle
-
-_SINGLE, _SINGLE_AS_SHARD, _PICKLED = "model.safetensors", "model-00001-of-00001.safetensors", "pytorch_model.bin"
-_ROUNDING = 2**-7  # of bf16
+from ..lazy import Lazy, Tensors
+from ..location import locate
 
 
 def read_state_dict(folder: Path, source: Checkpoint, target: Architecture) -> dict[str, Lazy]:
     """The state_dict of the model whose weights `folder` holds. A tied weight is one object under two names."""
-    tensors = Weights(locate(folder), target.name_of)
+    tensors = stored_weights(Inventory(locate(folder)), target.name_of).tensors
     model = cache(partial(Model, target, tensors, torch.device("cpu")))  # few state_dicts need it
 
     def derived(name: str, shape: torch.Size) -> Tensor:
@@ -32,37 +27,39 @@ def read_state_dict(folder: Path, source: Checkpoint, target: Architecture) -> d
     state, by_tensor = {}, dict[int, Lazy]()
     for name, hollow in target.skeleton.state_dict(keep_vars=True).items():
         if name in tensors:
-            own = Lazy(hollow.shape, tensors.entries[name].dtype, partial(tensors.read, name))
+            own = Lazy(hollow.shape, tensors[name].dtype, tensors[name].load)
         else:  # experts to fuse, a bias of zeros or a tied head
             own = Lazy(hollow.shape, source.dtype, partial(derived, name, hollow.shape))
         first = by_tensor.setdefault(id(hollow), own)
         state[name] = own if name in tensors else first
-    for name, entry in tensors.entries.items():
+    for name, tensor in tensors.items():
         if not target.owns(name):
-            state[name] = Lazy(torch.Size(entry.shape), entry.dtype, partial(tensors.read, name))
-    prefix = wrapper_prefix(entry.key for entry in source.weights.entries.values())
-    return {prefix + name: lazy for name, lazy in state.items()}
+            state[name] = Lazy(torch.Size(tensor.shape), tensor.dtype, tensor.load)
+    return state
 
 
-def holds_model(saved: dict[str, Lazy], source: Checkpoint) -> bool | None:
+def with_saved_prefix(tensors: Tensors, source: Checkpoint) -> dict[str, Lazy]:
+    """Under the names that the run's wrappers give them."""
+    keys = {name: tensor.key for name, tensor in source.weights.items()}
+    prefix, owns = wrapper_prefix(keys), source.architecture.owns
+    return {prefix + name if owns(name) else keys.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def holds_model(saved: Tensors, source: Checkpoint) -> bool | None:
     """Whether a saved state_dict has the source's weights, but for rounding. None if it is not of this architecture."""
     by_name = {source.architecture.name_of(key): tensor for key, tensor in saved.items()}
     for name in source.architecture.qk_tensor_names(0):
-        if name in by_name and name in source.weights and by_name[name].shape == source.weights.entries[name].shape:
-            one, other = by_name[name].load(), source.weights.read(name)
-            tolerance = 0 if one.dtype == other.dtype else _ROUNDING
-            return torch.allclose(one.float(), other.float(), rtol=tolerance, atol=1e-7, equal_nan=True)
+        if name in by_name and name in source.weights and by_name[name].shape == source.weights[name].shape:
+            return by_name[name].is_copy_of(source.weights[name])
     return None
 
 
-def in_place_of(saved: dict[str, Lazy], state: dict[str, Lazy], source: Architecture) -> dict[str, Lazy]:
+def in_place_of(saved: Tensors, state: Tensors, source: Architecture) -> dict[str, Lazy]:
     """The converted model's `state`, with the wrappers' prefixes, the dtypes and the precision of the `saved` one."""
     keys = {source.name_of(key): key for key in saved}
     siblings = {_owner(name): key for name, key in keys.items()}
-    prefix, state_prefix = wrapper_prefix(saved), wrapper_prefix(state)
-    replacement = {}
-    for wrapped_name, tensor in state.items():
-        name = wrapped_name.removeprefix(state_prefix)
+    prefix, replacement = wrapper_prefix(keys), {}
+    for name, tensor in state.items():
         if name in keys:
             replacement[keys[name]] = _as_precise_as(saved[keys[name]], tensor)
         elif sibling := siblings.get(_owner(name)):
@@ -88,20 +85,3 @@ def _as_precise_as(old: Lazy, new: Lazy) -> Lazy:
         return before if torch.equal(before.to(new.dtype), after) else after.to(old.dtype)
 
     return Lazy(old.shape, old.dtype, load)
-
-
-def write_for_accelerate(folder: Path, state: dict[str, Lazy]) -> None:
-    """It loads model.safetensors, or else the pickle. Servers load every .safetensors file, or else an index's."""
-    single = folder / _SINGLE
-    keys = []
-    if single.exists():
-        with open_safetensors(single) as file:
-            keys = list(file.keys())
-    is_whole = state.keys() >= set(keys) and {state[key] for key in keys} == set(state.values())
-    if is_whole and len(list(folder.glob("*.safetensors"))) == 1:
-        return
-    write_pickle(state, folder / _PICKLED)
-    if single.exists():
-        size = single.rename(folder / _SINGLE_AS_SHARD).stat().st_size
-        index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(keys, _SINGLE_AS_SHARD)}
-        write_json(folder / f"{_SINGLE}.index.json", index)

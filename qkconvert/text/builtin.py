@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from importlib import resources
 
-from .reading import Row
+from .reading.rows import Row
 from .recall import calibration_items
 from .windows import Packer, Window
 

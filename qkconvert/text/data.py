@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from .reading import Row
+from .reading.rows import Row
 from .reading.token_rows import TokenIds, token_rows
 from .templates import render_whole
 from .windows import Packer, Window

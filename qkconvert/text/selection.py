@@ -14,8 +14,9 @@ from ..options import TextOptions
 from ..results.record import TextUsed
 from .builtin import TEXT_KINDS, held_out_windows, long_held_out_window, mixed_windows
 from .data import Batch, DataWindows, batch_rows
-from .reading import IdOptions, read_rows
+from .reading import read_rows
 from .reading.columns import NoTextError
+from .reading.token_files import IdOptions
 from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 

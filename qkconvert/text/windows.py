@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from .reading import Row
+from .reading.rows import Row
 from .templates import render
 
 _PIECE_CHARACTERS = 2**16  # a huge row is tokenized only as far as it is needed

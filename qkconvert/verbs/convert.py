@@ -1,37 +1,35 @@
 """Write a checkpoint again with QK-norm."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, ClassVar
 
 import torch
 
+from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.config import resolve, without_target
 from ..checkpoint.export_features import export_features_of
-from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
 from ..checkpoint.identity import fingerprint
-from ..checkpoint.location import watching
 from ..devices import choose_device, plain_torch
 from ..engine.decisions import convert_model
 from ..engine.model import Model
 from ..engine.template import OtherConversion
 from ..errors import InputError
-from ..families.architecture import Architecture
 from ..families.family import RawConfig
 from ..families.runtimes import runtime_problems, where_it_runs
 from ..families.translation import converted_fields
-from ..files import read_json
 from ..healing.healer import Healer
 from ..healing.launch import Trackers, accelerator_on, tracker_names
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
 from ..images.selection import selector_for
+from ..lazy import total_bytes
+from ..location import watching
 from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxKl, MaxLogit, Style
-from ..output.destination import check_out
 from ..output.duration import conversion_seconds
-from ..output.job import Job
+from ..output.job_record import JobRecord
 from ..output.manifest import MODEL_ALONE
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
 from ..output.resumption import what_it_is
@@ -39,12 +37,14 @@ from ..output.staging import Stage, staged
 from ..output.tables import duration
 from ..output.tokenizer import copy_tokenizer
 from ..output.warnings import source_warnings
-from ..output.writer import copy_model, fetch_auxiliary_files, write_the_rest, write_weights
-from ..progress import say, warn
+from ..output.writer import copy_model, fetch_auxiliary_files, write_description, write_weights
+from ..progress import say
 from ..results.plan import Plan
 from ..results.record import Report
 from ..resume.run import SavedRun
 from ..text.selection import Corpus
+from .job import Job, run_job
+from ..engine.conversion import Converted
 
 
 def convert(
@@ -94,109 +94,97 @@ def convert(
     with plain_torch(device), watching(source):
         checkpoint = open_checkpoint(source, "either" if options.asks_for_cap and like is None else "source", **opening)
         checkpoint = checkpoint.for_dry_run() if dry_run else checkpoint
-        inputs, template = checkpoint.folders, None
+        template = None
         if like is not None:
             other = open_checkpoint(like, "converted", trust_remote_code=trust_remote_code)
             template = OtherConversion.checked(other, checkpoint)
-            inputs, options = inputs + other.folders, template.options_for(checkpoint.architecture, options)
-        path = check_out(out, *inputs, options.data, overwrite=overwrite)
-        corpus = selector_for(checkpoint, options).for_fit()
-        healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options) if healing else None
-        work = Work(
-            checkpoint, options, corpus, device, str(out), allow_state_loss, param_names, healing_plan, template
-        )
-        plan = work.plan(path)
-        if dry_run:
-            return plan
-
-        work = work.begun(plan)
-        with staged(path, work.job(healing_plan), overwrite) as stage:
-            if healing_plan:
-                report = work.write_healed(stage, healing_plan, plan.warnings, log_with, path)
-            else:
-                report = work.write(stage.files, stage.state, plan.warnings)
-        say(f"Wrote {out}. {what_it_is(out, report)}{work.where_it_runs(path)}")
-        return report
+            options = template.options_for(checkpoint.architecture, options)
+        job = Converting(checkpoint, options, device, str(out), allow_state_loss, param_names, template)
+        if healing:
+            healing_plan = HealingPlan.plan(checkpoint, healing, recipe, options)
+            job = _ConvertingAndHealing(**vars(job), healing_plan=healing_plan, log_with=log_with)
+        result = run_job(job, out, overwrite=overwrite, dry_run=dry_run)
+    if isinstance(result, Report):
+        say(f"Wrote {out}. {what_it_is(out, result)}{job.where_it_runs}")
+    return result
 
 
 @dataclass
-class Work:
+class Converting(Job[Report]):
     """One conversion, of a model or of a run's checkpoint."""
 
     source: Checkpoint
     options: FitOptions
-    corpus: Corpus
     device: torch.device
     out: str  # as it was given
     allows_state_loss: bool
     param_names: Name | None
-    healing_plan: HealingPlan | None = None
     like: OtherConversion | None = None
+
+    heals: ClassVar[bool] = False
+
+    @property
+    def inputs(self) -> list[Path | str | None]:
+        return [*self.source.folders, *(self.like.checkpoint.folders if self.like else ()), self.options.data]
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return selector_for(self.source, self.options).for_fit()
 
     @cached_property
     def fields(self) -> RawConfig:
-        """The output's config, unless the conversion turns out to need biases."""
+        """The output's config. It changes if the conversion turns out to need biases."""
         source, options = self.source, self.options
         with without_target(source.name):
             return converted_fields(source.architecture, source.raw_config, options.style, bool(options.bias))
 
     @cached_property
     def run(self) -> SavedRun:
-        return self._plan_run(resolve(self.fields))
+        return SavedRun(self.source, resolve(self.fields), self.heals, self.param_names)
 
-    def run_into(self, target: Architecture) -> SavedRun:
-        """The saved run, for the class that the conversion settled on."""
-        is_as_planned = target.has_qk_bias == resolve(self.fields).has_qk_bias
-        return self.run if is_as_planned else self._plan_run(target)
-
-    def _plan_run(self, target: Architecture) -> SavedRun:
-        run = SavedRun(self.source, target, self.out, heals=self.healing_plan is not None, names_file=self.param_names)
-        if not self.allows_state_loss:
-            run.refuse_losses()
-        return run
+    @property
+    def where_it_runs(self) -> str:
+        return where_it_runs(runtime_problems(self.fields, export_features_of(self.source)))
 
     def plan(self, out: Path) -> Plan:
         source, corpus = self.source, self.corpus
-        fields, warnings = self.fields, source_warnings(source) + self.run.warnings + corpus.warnings
-        memory, scratch = layer_memory(source, corpus, self.device), conversion_scratch(source, corpus)
-        memory, scratch = max(memory, self.run.memory_bytes), scratch + self.run.disk_bytes
-        if self.healing_plan:
-            memory = max(memory, self.healing_plan.memory_bytes(source, self.device))
-            scratch += source.weights.nbytes + self.run.disk_bytes + self.healing_plan.scratch_bytes(source)
+        self._refuse_losses()
+        memory, scratch = self._needs()
         plan = make_plan(
-            source, fields, corpus, out, self.device, memory_bytes=memory, scratch_bytes=scratch, warnings=warnings
+            source,
+            self.fields,
+            corpus,
+            out,
+            self.device,
+            memory_bytes=memory,
+            scratch_bytes=scratch,
+            warnings=self._warnings(),
         )
-        for warning in warnings:
-            warn(warning)
-        training = self.healing_plan.training if self.healing_plan else None
-        return plan.model_copy(update={"seconds": conversion_seconds(source, corpus, self.device), "healing": training})
+        seconds = conversion_seconds(source, corpus, self.device)
+        return plan.model_copy(update={"seconds": seconds, "resume": self.run.summary(self.out)})
 
-    def begun(self, plan: Plan) -> "Work":
-        """With all of its files at hand."""
+    def begin(self, plan: Plan) -> None:
         takes, tokens = duration(plan.seconds or 0), plan.text.tokens
         say(f"Converting {plan.source} on {self.device}, with {tokens:,} calibration tokens. It takes {takes}.")
         fetch_auxiliary_files(self.source)
-        return replace(self, source=self.source.fetched())
+        planned_for, self.source = self.source.architecture, self.source.downloaded()
+        if self.source.architecture is not planned_for:  # its head turned out not to be tied
+            del self.fields, self.run
 
-    def where_it_runs(self, out: Path) -> str:
-        return where_it_runs(runtime_problems(read_json(out / "config.json"), export_features_of(self.source)))
+    def record(self) -> JobRecord:
+        return self._record([self.source.file_stamps(), self.source.describe().digest])
 
-    def job(self, healing_plan: HealingPlan | None = None) -> Job:
-        source, options = self.source, self.options.model_dump(exclude_defaults=True, exclude={"max_kl"})
-        weights = [fingerprint(source.tensors)] if healing_plan else [source.file_stamps(), source.describe().digest]
-        like = {"model given as --like": self.like.fingerprint()} if self.like else {}
-        return Job(
-            heals=healing_plan is not None,
-            models={"source": weights, "source's config": source.raw_config} | like,
-            asked={"options": options} | (healing_plan.asked if healing_plan else {}),
-            resolved={"options": options, "text": self.corpus.used().digest}
-            | (healing_plan.resolved if healing_plan else {}),
-        )
+    def write(self, stage: Stage, plan: Plan) -> Report:
+        report, converted = self.write_model(stage.files, stage.state, plan)
+        if self.run.resumes:
+            copy_model(stage.files, stage.files / MODEL_ALONE)
+        self.run.write_state(stage.files, converted)
+        self.source.check_unchanged()
+        return report
 
-    def write(self, folder: Path, scratch: Path, warnings: list[str], model_alone: Path | None = None) -> Report:
-        """If `folder` gets training state, the model alone goes to `model_alone`, or else to a folder inside it."""
-        source, config = self.source, resolve(self.fields).config
-        copy_tokenizer(source.tokenizer_location, source.tokenizer, folder, config, source.trust_remote_code)
+    def write_model(self, folder: Path, scratch: Path, plan: Plan) -> tuple[Report, Converted]:
+        source, planned = self.source, resolve(self.fields)
+        copy_tokenizer(source.tokenizer_location, source.tokenizer, folder, planned.config, source.trust_remote_code)
         converted = convert_model(
             Model(source.architecture, source.tensors, self.device),
             source.raw_config,
@@ -208,24 +196,73 @@ class Work:
             like=self.like,
             write=partial(write_weights, folder, source),
         )
-        run = self.run_into(resolve(converted.fields))
-        report = converted.report.model_copy(update={"warnings": warnings, "resume": run.summary()})
-        write_the_rest(folder, source, converted.fields, report)
-        if model_alone or run.resumes:
-            copy_model(folder, model_alone or folder / MODEL_ALONE)
-        run.write_state(folder, converted)
-        source.check_unchanged()
-        return report
+        self.fields = converted.fields
+        if resolve(self.fields).has_qk_bias != planned.has_qk_bias:
+            del self.run
+            self._refuse_losses()
+        report = converted.report.model_copy(update={"warnings": plan.warnings, "resume": self.run.summary(self.out)})
+        write_description(folder, source, self.fields, report)
+        return report, converted
 
-    def write_healed(
-        self, stage: Stage, healing_plan: HealingPlan, warnings: list[str], log_with: Trackers, out: Path
-    ) -> Report:
+    def _refuse_losses(self) -> None:
+        if not self.allows_state_loss:
+            self.run.refuse_losses()
+
+    def _needs(self) -> tuple[int, int]:
+        """Bytes of memory, and of disk beside the output's weights."""
+        memory = max(layer_memory(self.source, self.corpus, self.device), self.run.memory_bytes)
+        return memory, conversion_scratch(self.source, self.corpus) + self.run.disk_bytes
+
+    def _warnings(self) -> list[str]:
+        warnings = source_warnings(self.source) + self.run.warnings + self.corpus.warnings
+        if (best := self.run.best_checkpoint) and PurePath(self.out).name != f"checkpoint-{self.run.step}":
+            warnings.append(
+                f"The run's best checkpoint, {best}, has no norms, so the resumed Trainer won't count it as its best. "
+                "Resume with the new output_dir that is printed at the end, where save_total_limit can't delete it."
+            )
+        return warnings
+
+    def _record(self, weights: list[Any]) -> JobRecord:
+        options = self.options.model_dump(exclude_defaults=True, exclude={"max_kl"})
+        like = {"model given as --like": self.like.fingerprint()} if self.like else {}
+        return JobRecord(
+            heals=False,
+            models={"source": weights, "source's config": self.source.raw_config} | like,
+            asked={"options": options},
+            resolved={"options": options, "text": self.corpus.used().digest},
+        )
+
+
+@dataclass(kw_only=True)
+class _ConvertingAndHealing(Converting):
+    healing_plan: HealingPlan
+    log_with: Trackers
+
+    heals = True
+
+    def plan(self, out: Path) -> Plan:
+        return super().plan(out).model_copy(update={"healing": self.healing_plan.training})
+
+    def record(self) -> JobRecord:
+        """Healing outlives a copy of the source, so that goes by its content."""
+        own, healing = self._record([fingerprint(self.source.tensors)]), self.healing_plan
+        changes = {"heals": True, "asked": own.asked | healing.asked, "resolved": own.resolved | healing.resolved}
+        return own.model_copy(update=changes)
+
+    def write(self, stage: Stage, plan: Plan) -> Report:
         unhealed = stage.state / "unhealed"
         if not unhealed.exists():
-            with staged(unhealed, self.job(healing_plan=None), overwrite=False) as inner:
-                self.write(inner.files, inner.state, warnings)
+            with staged(unhealed, super().record(), overwrite=False) as inner:
+                super().write(inner, plan)
         student = open_checkpoint(unhealed, "converted", trust_remote_code=self.source.trust_remote_code)
-        healer = Healer(student, self.source, healing_plan, stage, self.run_into(student.architecture))
-        with accelerator_on(self.device, log_with, out) as accelerator:
+        self.fields = student.raw_config
+        resumption = SavedRun(self.source, student.architecture, True, self.param_names).summary(self.out)
+        healer = Healer(student, self.source, self.healing_plan, stage, resumption)
+        with accelerator_on(self.device, self.log_with, Path(plan.out)) as accelerator:
             history = healer.train(accelerator)
         return healer.write(history, self.options, self.device, base=None)
+
+    def _needs(self) -> tuple[int, int]:
+        (memory, scratch), healing = super()._needs(), self.healing_plan
+        scratch += total_bytes(self.source.weights) + self.run.disk_bytes + healing.scratch_bytes(self.source)
+        return max(memory, healing.memory_bytes(self.source, self.device)), scratch

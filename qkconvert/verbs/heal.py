@@ -1,14 +1,13 @@
 """Remove what error is left in a converted model."""
 
-from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 
-from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
+from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.identity import fingerprint
-from ..checkpoint.location import watching
 from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors
@@ -17,16 +16,18 @@ from ..healing.healer import Healer
 from ..healing.launch import Trackers, accelerator_on
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
+from ..location import watching
 from ..options import DataDtype, MaxKl, TextOptions
 from ..output.destination import check_out
-from ..output.job import Job
+from ..output.job_record import JobRecord
 from ..output.preflight import make_plan
 from ..output.resumption import what_it_is
-from ..output.staging import Stage, staged
-from ..progress import say, warn
+from ..output.staging import Stage
+from ..progress import say
 from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report
 from ..resume.run import ACCEPT_FLAG, SavedRun
+from .job import Job, run_job
 from .pairs import open_recorded_source, open_source_of
 
 _NAME_IT = "Give --teacher the model that it was converted from."
@@ -62,54 +63,71 @@ def heal(
         source = _open_teacher(student, teacher)
         path = check_out(out, *student.folders, *source.folders, options.data, overwrite=overwrite)
         healing_plan = HealingPlan.plan(source, settings, recipe, options, tokens)
-        run = _saved_run(student, str(out), allow_state_loss)
         with accelerator_on(device, log_with, path) as accelerator:
-            is_main = accelerator.is_main_process
-            plan = _plan(student, healing_plan, run, path, accelerator)
-            if is_main:
-                for warning in plan.warnings:
-                    warn(warning)
-            if dry_run:
-                return plan if is_main else None
-
-            student, source = student.fetched(), source.fetched()
-            _check_teacher(student, source)
-            models = {"model": fingerprint(student.tensors), "teacher": fingerprint(source.tensors)}
-            job = Job(heals=True, models=models, asked=healing_plan.asked, resolved=healing_plan.resolved)
-            stage = Stage.beside(path, job)
-            stage.refuse_to_lose_training(overwrite)  # in every process, so that none is left waiting
-            with staged(path, job, overwrite) if is_main else nullcontext():
-                accelerator.wait_for_everyone()
-                healer = Healer(student, source, healing_plan, stage, run)
-                history = healer.train(accelerator)
-                report = healer.write(history, options, accelerator.device, base=student.name) if is_main else None
-    if report:
-        say(f"Wrote {out}. {what_it_is(out, report)}".strip())
-    return report
+            run = _saved_run(student, allow_state_loss)
+            job = _Healing(student, source, options, healing_plan, run, str(out), accelerator)
+            result = run_job(job, out, overwrite=overwrite, dry_run=dry_run)
+    if isinstance(result, Report):
+        say(f"Wrote {out}. {what_it_is(out, result)}".strip())
+    return result if job.is_main else None
 
 
-def _saved_run(student: Checkpoint, out: str, allow_state_loss: bool) -> SavedRun:
+@dataclass
+class _Healing(Job[Report | None]):
+    student: Checkpoint
+    teacher: Checkpoint
+    options: TextOptions
+    healing_plan: HealingPlan
+    run: SavedRun
+    out: str  # as it was given
+    accelerator: Accelerator
+
+    def __post_init__(self) -> None:
+        self.is_main = self.accelerator.is_main_process
+
+    @property
+    def inputs(self) -> list[Path | str | None]:
+        return [*self.student.folders, *self.teacher.folders, self.options.data]
+
+    def plan(self, out: Path) -> Plan:
+        student, healing, accelerator = self.student, self.healing_plan, self.accelerator
+        shards = accelerator.num_processes if accelerator.is_fsdp2 else 1
+        plan = make_plan(
+            student,
+            student.raw_config,
+            healing.corpus,
+            out,
+            accelerator.device,
+            memory_bytes=healing.memory_bytes(student, accelerator.device) // shards,
+            scratch_bytes=healing.scratch_bytes(student, accelerator.num_processes) + self.run.disk_bytes,
+            warnings=(self.run.warnings if self.run.lost else []) + healing.corpus.warnings,
+        )
+        return plan.model_copy(update={"healing": healing.training})
+
+    def begin(self, plan: Plan) -> None:
+        self.student, self.teacher = self.student.downloaded(), self.teacher.downloaded()
+        _check_teacher(self.student, self.teacher)
+
+    def record(self) -> JobRecord:
+        models = {"model": fingerprint(self.student.tensors), "teacher": fingerprint(self.teacher.tensors)}
+        return JobRecord(heals=True, models=models, asked=self.healing_plan.asked, resolved=self.healing_plan.resolved)
+
+    def write(self, stage: Stage, plan: Plan) -> Report | None:
+        self.accelerator.wait_for_everyone()
+        healer = Healer(self.student, self.teacher, self.healing_plan, stage, self.run.summary(self.out))
+        history = healer.train(self.accelerator)
+        if not self.is_main:
+            return None
+        return healer.write(history, self.options, self.accelerator.device, base=self.student.name)
+
+
+def _saved_run(student: Checkpoint, allow_state_loss: bool) -> SavedRun:
     """The training state beside the student's weights. If the input can be resumed, so can the output."""
-    run = SavedRun(student, student.architecture, out, heals=True)
-    if run.lost and not run.resumes and not allow_state_loss and SavedRun(student, student.architecture, out).resumes:
+    run = SavedRun(student, student.architecture, heals=True)
+    if run.lost and not run.resumes and not allow_state_loss and SavedRun(student, student.architecture).resumes:
         cause = f"The training state in {student.name} would not be carried: {run.lost[-1].cause}."
         raise InputError(cause, f"Resume from it unhealed, or pass {ACCEPT_FLAG} to heal the model alone.")
     return run
-
-
-def _plan(student: Checkpoint, healing_plan: HealingPlan, run: SavedRun, out: Path, accelerator: Accelerator) -> Plan:
-    shards = accelerator.num_processes if accelerator.is_fsdp2 else 1
-    plan = make_plan(
-        student,
-        student.raw_config,
-        healing_plan.corpus,
-        out,
-        accelerator.device,
-        memory_bytes=healing_plan.memory_bytes(student, accelerator.device) // shards,
-        scratch_bytes=healing_plan.scratch_bytes(student, accelerator.num_processes) + run.disk_bytes,
-        warnings=(run.warnings if run.lost else []) + healing_plan.corpus.warnings,
-    )
-    return plan.model_copy(update={"healing": healing_plan.training})
 
 
 def _open_teacher(student: Checkpoint, given: Name | None) -> Checkpoint:

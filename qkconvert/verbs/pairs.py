@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint.adapter import open_adapter
-from ..checkpoint.folder import Checkpoint, Name, Role, open_checkpoint
-from ..checkpoint.location import locate
+from ..checkpoint.checkpoint import Checkpoint, Name, Role, open_checkpoint
 from ..checkpoint.tokenizer import tokenizer_files
 from ..engine.comparison import changed_settings, changed_tensors, recorded_cooling
 from ..engine.distance import check_comparable
 from ..errors import InputError
+from ..location import locate
 from ..output.sources import remembered_sources
 from ..results.record import Report
 
@@ -39,11 +39,11 @@ def open_pair(first: Name, second: Name, **opening: Any) -> Pair:
 
     is_convertible = one.architecture.family.target or one.architecture.is_target
     if is_converted and is_convertible:
-        source, other = one.as_source_of(other).fetched(), other.fetched()
+        source, other = one.as_source_of(other).downloaded(), other.downloaded()
         is_source = source.describe().digest == record.source.digest if record else _looks_converted(source, other)
         if is_source:
             return Pair(source, other, is_conversion=True)
-    return Pair(one.fetched(), other.fetched(), is_conversion=False)
+    return Pair(one.downloaded(), other.downloaded(), is_conversion=False)
 
 
 def _looks_converted(source: Checkpoint, other: Checkpoint) -> bool:

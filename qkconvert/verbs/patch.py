@@ -10,11 +10,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
+from ..checkpoint.checkpoint import Name, check_vocabulary
 from ..checkpoint.config import resolve
 from ..checkpoint.export_features import splits_like_qwen
-from ..checkpoint.folder import Name, check_vocabulary
 from ..checkpoint.identity import describe
-from ..checkpoint.tensors import LiveTensors, Translated
+from ..checkpoint.translation import translated
 from ..devices import choose_device, plain_torch
 from ..engine.conversion import Converted
 from ..engine.converted_layers import ConvertedLayers
@@ -26,6 +26,7 @@ from ..families.names import is_output_bias
 from ..families.runtimes import ExportFeatures, with_stops
 from ..files import scratch_folder
 from ..images.selection import select
+from ..lazy import tensors_of
 from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxKl, MaxLogit, Style
 from ..progress import say, warn
 from ..results.record import Report
@@ -141,7 +142,7 @@ def fit(
     is_training: bool = True,
 ) -> LiveFit:
     """Convert the model's weights into `scratch`. The model is only read."""
-    source = Model(architecture, LiveTensors(model), device)
+    source = Model(architecture, tensors_of(model), device)
     origin = describe(model.name_or_path, None, architecture, source.tensors)
     raw_config = architecture.config.to_diff_dict()
     converted = convert_model(source, raw_config, origin, corpus, options, scratch, is_training=is_training)
@@ -169,7 +170,7 @@ def _share(
     """The first process's fit, reading from this process's own model and folder. No disk need be shared."""
     message: Any = None
     if first:
-        without_tensors: Any = {"tensors": None, "translated": None, "layers": None}
+        without_tensors: Any = {"source": None, "translated": None, "layers": None}
         message = replace(first.converted, **without_tensors)
     converted = processes.from_first(message)
     target = resolve(converted.fields)
@@ -180,6 +181,6 @@ def _share(
         with processes.together():
             if not first:
                 path.write_bytes(content)
-    translated = Translated(LiveTensors(model), source, target)
-    converted = replace(converted, tensors=layers.over(translated), translated=translated, layers=layers)
+    own = tensors_of(model)
+    converted = replace(converted, source=own, translated=translated(own, source, target), layers=layers)
     return LiveFit(source, target, converted)

@@ -8,11 +8,11 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpoint.config import without_target
-from ..checkpoint.location import Location, locate
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.refusals import UNQUANTIZED, refuse_unconvertible, text_type
 from ..families.table import TARGETS
+from ..location import Location, locate
 from .internals import is_offloaded
 from .kernels import is_kernel, stock_classes
 

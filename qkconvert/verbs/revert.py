@@ -6,11 +6,10 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.config import resolve
-from ..checkpoint.folder import Checkpoint, Name, open_checkpoint
-from ..checkpoint.location import watching
-from ..checkpoint.tensors import Tensors, Translated
 from ..checkpoint.tokenizer import load_tokenizer
+from ..checkpoint.translation import translated
 from ..devices import choose_device, plain_torch
 from ..engine.model import Model
 from ..engine.reverting import Reverting
@@ -22,19 +21,21 @@ from ..families.reverting import can_have_biases, implied_source, reverted_field
 from ..families.source_note import noted_source
 from ..families.stops import gguf_stop
 from ..images.selection import selector_for
+from ..lazy import Tensors
+from ..location import watching
 from ..options import DataDtype, MaxKl, TextOptions
-from ..output.destination import check_out
-from ..output.job import Job
+from ..output.job_record import JobRecord
 from ..output.preflight import conversion_scratch, layer_memory, make_plan
 from ..output.reversion import write_reverted_files
 from ..output.sentencepiece_file import SENTENCEPIECE_FILE, rebuild_sentencepiece
-from ..output.staging import Stage, staged
+from ..output.staging import Stage
 from ..output.tokenizer import copy_tokenizer
 from ..output.writer import fetch_auxiliary_files, write_weights
-from ..progress import say, warn
+from ..progress import say
 from ..results.plan import Plan
 from ..results.reversion import Reversion
 from ..text.selection import Corpus
+from .job import Job, run_job
 
 _GIVE_LIKE = "Give --like the model that it was converted from."
 
@@ -71,23 +72,11 @@ def revert(
         if not normed.architecture.is_target:
             raise InputError(f"{normed.name} has no QK-norm to remove.", "Pass a model that qkconvert converted.")
         source = None if like is None else _open_like(like, normed)
-        path = check_out(out, *normed.folders, *(source.folders if source else ()), options.data, overwrite=overwrite)
-        normed = normed.for_dry_run() if dry_run else normed
-        work = _Work(normed, source, options, selector_for(normed, options).for_fit(), device)
-
-        plan = work.plan(path)
-        for warning in plan.warnings:
-            warn(warning)
-        if dry_run:
-            return plan
-
-        say(f"Reverting {plan.source} on {device}, with {plan.text.tokens:,} calibration tokens.")
-        work = replace(work, normed=normed.fetched(), like=source and source.fetched())
-        fetch_auxiliary_files(normed)
-        with staged(path, work.job(), overwrite) as stage:
-            reversion = work.write(stage, plan.warnings)
-        say(f"Wrote {out}. It is a {reversion.class_name} again, and runs wherever its source does.")
-        return reversion
+        job = _Reverting(normed.for_dry_run() if dry_run else normed, source, options, device)
+        result = run_job(job, out, overwrite=overwrite, dry_run=dry_run)
+    if isinstance(result, Reversion):
+        say(f"Wrote {out}. It is a {result.class_name} again, and runs wherever its source does.")
+    return result
 
 
 def _open_like(like: Name, normed: Checkpoint) -> Checkpoint:
@@ -107,12 +96,19 @@ def _attention_shape(architecture: Architecture) -> tuple[object, ...]:
 
 
 @dataclass
-class _Work:
+class _Reverting(Job[Reversion]):
     normed: Checkpoint
     like: Checkpoint | None
     options: TextOptions
-    corpus: Corpus
     device: torch.device
+
+    @property
+    def inputs(self) -> list[Path | str | None]:
+        return [*self.normed.folders, *(self.like.folders if self.like else ()), self.options.data]
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return selector_for(self.normed, self.options).for_fit()
 
     def plan(self, out: Path) -> Plan:
         normed, corpus = self.normed, self.corpus
@@ -128,9 +124,14 @@ class _Work:
         )
         return plan.model_copy(update={"runtime_problems": {}})  # they are the source's own
 
-    def job(self) -> Job:
+    def begin(self, plan: Plan) -> None:
+        say(f"Reverting {plan.source} on {self.device}, with {plan.text.tokens:,} calibration tokens.")
+        self.normed, self.like = self.normed.downloaded(), self.like and self.like.downloaded()
+        fetch_auxiliary_files(self.normed)
+
+    def record(self) -> JobRecord:
         normed, options = self.normed, self.options.model_dump(exclude_defaults=True, exclude={"max_kl"})
-        return Job(
+        return JobRecord(
             heals=False,
             models={
                 "normed model": [normed.file_stamps(), normed.describe().digest, normed.raw_config],
@@ -141,7 +142,7 @@ class _Work:
             resolved={"options": options, "text": self.corpus.used().digest},
         )
 
-    def write(self, stage: Stage, warnings: list[str]) -> Reversion:
+    def write(self, stage: Stage, plan: Plan) -> Reversion:
         normed, like = self.normed, self.like
         adds_biases = self._must_add_biases()
         fields = self._fields(adds_biases)
@@ -151,7 +152,7 @@ class _Work:
         fields |= self._restore_sentencepiece_file(stage.files / SENTENCEPIECE_FILE)
 
         model = Model(normed.architecture, normed.tensors, self.device)
-        like_tensors = Translated(like.tensors, like.architecture) if like else None
+        like_tensors = translated(like.tensors, like.architecture) if like else None
         reverted = Reverting(model, source, self.corpus, like_tensors, stage.state).run()
         keeps_output_bias = bool(_biases_of(reverted.tensors, source, "o_proj"))
         reversion = Reversion(
@@ -165,7 +166,7 @@ class _Work:
             drops_output_bias=not keeps_output_bias and self._has_trained_bias("o_proj"),
             options=self.options,
             calibration=self.corpus.used(),
-            warnings=warnings,
+            warnings=plan.warnings,
         )
         write_weights(stage.files, normed, reverted.tensors, partial(stored_name, source))
         if like:
@@ -224,8 +225,8 @@ class _Work:
     def _has_trained_bias(self, projection: str) -> bool:
         """An added bias of v or of the output starts as zeros."""
         tensors = self.normed.tensors
-        return any(tensors.read(name).any() for name in _biases_of(tensors, self.normed.architecture, projection))
+        return any(tensors[name].load().any() for name in _biases_of(tensors, self.normed.architecture, projection))
 
 
 def _biases_of(tensors: Tensors, architecture: Architecture, projection: str) -> list[str]:
-    return [name for name in tensors.entries if architecture.is_in_layers(name) and is_bias_of(name, projection)]
+    return [name for name in tensors if architecture.is_in_layers(name) and is_bias_of(name, projection)]

@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..checkpoint.folder import Checkpoint, Name
-from ..checkpoint.location import watching
+from ..checkpoint.checkpoint import Checkpoint, Name
 from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors, changed_token_ids, compare
@@ -17,6 +16,7 @@ from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
 from ..files import scratch_folder
 from ..images.selection import selector_for
+from ..location import watching
 from ..options import DataDtype, MaxKl, TextOptions
 from ..results.record import Checked
 from ..results.verification import Verification, WorstToken

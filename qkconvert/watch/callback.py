@@ -211,3 +211,4 @@ def _refuse_traps(training: Training) -> None:
     traps.refuse_stale_fsdp_policy(model, getattr(training.trainer.accelerator.state, "fsdp_plugin", None))
     if training.resumed_from:
         traps.refuse_mismatched_checkpoint(model, training.resumed_from)
+        traps.refuse_rescued_reference(getattr(training.trainer, "ref_model", None))

@@ -7,10 +7,11 @@ from typing import Any
 
 from transformers.trainer_utils import sort_checkpoints
 
-from ..checkpoint.location import locate
-from ..checkpoint.weights import Weights
+from ..checkpoint.inventory import Inventory
+from ..checkpoint.weights import stored_weights
 from ..errors import InputError
-from .trigger import RESCUE_CEILING
+from ..location import locate
+from ..logits import RESCUE_CEILING
 
 BEFORE_RESCUE = "_before-rescue"  # in output_dir. save_total_limit doesn't look there, and push_to_hub skips "_*"
 
@@ -20,7 +21,7 @@ def stored_names(folder: Path) -> set[str]:
     if not folder.is_dir():
         return set()
     try:
-        return set(Weights(locate(folder), name_of=str).entries)
+        return set(stored_weights(Inventory(locate(folder)), name_of=str).tensors)
     except InputError:
         return set()
 

@@ -17,13 +17,13 @@ import torch
 
 from ..errors import InputError
 from ..files import MAX_HISTORY_BYTES, read_json, replacing, write_json
+from ..formats.parts import TRAINER_STATE
+from ..logits import RESCUE_CEILING
 from ..progress import say, warn
 from ..results.record import RECORD_FILE, Report, read_record
-from ..resume.contents import TRAINER_STATE
 from ..verbs.convert import convert
 from .checkpoints import set_aside
 from .rescue import OPTIONS, rescue_figures
-from .trigger import RESCUE_CEILING
 
 BATCHES_FILE = "recent-batches.jsonl"
 WORK = "_rescuing"  # push_to_hub skips "_*"

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..families.vision_language import takes_images
+from ..logits import RESCUE_CEILING
 from ..options import FitOptions
 from ..results.record import Report, short
 from ..resume.live import LiveOptimizer
@@ -18,7 +19,6 @@ from ..verbs.replicas import Processes, ddp_wrappers
 from .batches import RecentBatches
 from .bias import biases_of
 from .parts import decoder, setting, unwrapped
-from .trigger import RESCUE_CEILING
 
 OPTIONS = FitOptions(max_logit="auto")
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from ..checkpoint.config import resolve
-from ..checkpoint.location import locate
-from ..checkpoint.weights import Weights
+from ..checkpoint.inventory import Inventory
+from ..checkpoint.weights import stored_weights
 from ..engine.model import Model
 from ..errors import InputError
 from ..families.architecture import Architecture
@@ -18,6 +18,7 @@ from ..families.family import NoTargetError, RawConfig
 from ..families.stops import GGUF_KEY, VLLM_KEY
 from ..families.translation import converted_fields
 from ..files import read_json
+from ..location import locate
 from ..progress import say
 from ..resume.groups import training_of
 from ..resume.live import LiveOptimizer
@@ -105,7 +106,7 @@ def _placeholders(model: nn.Module, target: Architecture) -> dict[str, Tensor]:
 @torch.no_grad()
 def _load(model: nn.Module, target: Architecture, checkpoint: Path) -> None:
     """The Trainer has read the checkpoint already, but kept only what the source's class has a place for."""
-    stored = Model(target, Weights(locate(checkpoint), target.name_of), torch.device("cpu"))
+    stored = Model(target, stored_weights(Inventory(locate(checkpoint)), target.name_of).tensors, torch.device("cpu"))
     for name, parameter in model.named_parameters():
         parameter.copy_(stored.read(name, parameter.shape))
 

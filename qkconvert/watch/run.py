@@ -8,6 +8,7 @@ from torch import nn
 
 from ..errors import InputError, first_line
 from ..launcher.journal import tell_launcher
+from ..logits import INITIAL_LOGIT, LARGE_LOGIT, MAX_CENTERED_LOGIT, MAX_LOGIT
 from ..progress import say, warn
 from ..verbs.patchable import Preprocessors
 from ..verbs.replicas import Processes, all_processes
@@ -19,7 +20,7 @@ from .parts import is_first_process, is_sharded, setting, unwrapped
 from .replay import Call, Peak, measure
 from .rescue import LiveRescue, rescue_figures, rescue_in_words
 from .sharded import CheckpointRescue
-from .trigger import EXPLODED_LOGIT, INITIAL_LOGIT, MAX_CENTERED_LOGIT, MAX_LOGIT, Trigger
+from .trigger import Trigger
 
 Figures = dict[str, float]
 
@@ -87,7 +88,7 @@ class WatchedRun:
             return
         if peaks := self._measure(call):
             self._trigger.initial_peak = self._unlogged[INITIAL_LOGIT] = max(peak.centered for peak in peaks.values())
-            if self._trigger.initial_peak > EXPLODED_LOGIT:
+            if self._trigger.initial_peak > LARGE_LOGIT:
                 self._warn_once(
                     f"The model comes with attention logits of {self._trigger.initial_peak:,.0f}, so the run is "
                     "rescued only if they double. To cap them now, convert it with --max-logit auto."
@@ -137,7 +138,7 @@ class WatchedRun:
 
     def _warn_if_exploded(self, step: int, peaks: dict[int, Peak]) -> None:
         layer = max(peaks, key=lambda layer: peaks[layer].centered)
-        if peaks[layer].centered > EXPLODED_LOGIT:
+        if peaks[layer].centered > LARGE_LOGIT:
             self._warn_once(
                 f"Attention logits have exploded: at step {step}, layer {layer} reaches {peaks[layer].raw:,.0f}. "
                 "To carry on with them capped, rescue the run: qkconvert rescue RUN --out NEW_RUN",

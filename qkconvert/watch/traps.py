@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..families.names import is_gain, is_qk_projection
 from ..families.refusals import LOAD_WITH_AUTO
 from ..files import read_json
+from ..results.record import RECORD_FILE
 from .checkpoints import stored_names
 from .parts import decoder, is_converted, qk_norms, setting, unwrapped
 
@@ -40,6 +41,18 @@ def refuse_mismatched_checkpoint(model: nn.Module, folder: Path) -> None:
             "Load the model again, and set resume_from_checkpoint to the converted folder or to a checkpoint saved "
             "since. True takes the last checkpoint in output_dir, which may be an old one.",
         )
+
+
+def refuse_rescued_reference(reference: nn.Module | None) -> None:
+    """DPO and its like load their reference model from the policy's path, which would change their objective."""
+    folder = Path(getattr(getattr(reference, "config", None), "name_or_path", ""))
+    if reference is not None and (folder / RECORD_FILE).is_file():
+        resume = read_json(folder / RECORD_FILE).get("resume") or {}
+        if resume.get("has_reference"):
+            raise InputError(
+                f"The reference model is {folder}, the run's own rescued model, so training would have another aim.",
+                "Load the model that the run began from, as before, and resume with LogitWatch(rescue=True).",
+            )
 
 
 def norms_would_be_dropped(folder: Path) -> InputError:

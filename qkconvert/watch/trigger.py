@@ -4,16 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
+from ..logits import EXPLODED_CEILING, INITIAL_LOGIT, LARGE_LOGIT, MAX_CENTERED_LOGIT, MAX_LOGIT, has_exploded
 from .parts import setting
 
-MAX_LOGIT = "attention/max_logit"
-MAX_CENTERED_LOGIT = "attention/max_centred_logit"
-INITIAL_LOGIT = "attention/initial_centred_logit"  # what the model came with
-RESCUE_CEILING = "rescue/ceiling"
-
-EXPLODED_LOGIT = 100
-_SURELY_EXPLODED = 200  # for a run whose start is unknown. A pretrained model may rest between the two
-_GROWTH = 2
 _GROWTH_OVER_CAP = 1.5
 
 
@@ -34,12 +27,11 @@ class Trigger:
         if step < self.next_try:
             return False
         if cooling := setting(model, "qk_norm_cooling"):  # its cap was on the raw logits
-            return figures[MAX_LOGIT] > max(EXPLODED_LOGIT, _GROWTH_OVER_CAP * cooling["max_logit"])
-        if self.initial_peak is None:
-            grown = min(_GROWTH * self._first_peak, _SURELY_EXPLODED)
-        else:
-            grown = _GROWTH * self.initial_peak
-        return figures[MAX_CENTERED_LOGIT] > max(EXPLODED_LOGIT, grown)
+            return figures[MAX_LOGIT] > max(LARGE_LOGIT, _GROWTH_OVER_CAP * cooling["max_logit"])
+        peak = figures[MAX_CENTERED_LOGIT]
+        if self.initial_peak is None:  # it may have exploded before it was watched
+            return has_exploded(peak, self._first_peak) or peak > EXPLODED_CEILING
+        return has_exploded(peak, self.initial_peak)
 
     def note_failure(self, step: int) -> None:
         """Wait twice as long after each, so that fits that keep failing take little of the run's time."""

@@ -9,8 +9,8 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from ...checkpoint.lazy import Lazy
-from ...checkpoint.training_state import ParamState
+from ...formats.format import ParamState
+from ...lazy import Lazy
 from .factored import Factored
 from .packing import Packing
 from .quantized import Bitsandbytes, Torchao

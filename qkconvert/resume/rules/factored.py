@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...checkpoint.lazy import Lazy
-from ...checkpoint.training_state import ParamState
+from ...formats.format import ParamState
+from ...lazy import Lazy
 from .packing import Packing
 
 

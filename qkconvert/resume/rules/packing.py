@@ -1,6 +1,6 @@
 """How an optimizer stores what a rule needs as plain tensors of the parameter's shape."""
 
-from ...checkpoint.training_state import ParamState
+from ...formats.format import ParamState
 
 
 class Packing:

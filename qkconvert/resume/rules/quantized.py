@@ -1,63 +1,19 @@
-"""Moments quantized in blocks (arXiv 2110.02861), as bitsandbytes and torchao save them. Neither is imported.
-
-Each element is a code, which looks up a level between -1 and 1 in a saved table. Each block has a scale of its own.
-"""
+"""The packings of optimizers that quantize their moments."""
 
 import math
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...checkpoint.lazy import Lazy
-from ...checkpoint.records import Record
-from ...checkpoint.training_state import ParamState
+from ...formats.format import ParamState
+from ...formats.quantized import BLOCK, NESTED, SCALES_AND_LEVELS, Blocks
+from ...lazy import Lazy
+from ...records import Record
 from .packing import Packing
 
 _SMALLEST = 4096  # both libraries leave the state of smaller parameters unquantized
-
-
-class Blocks(NamedTuple):
-    """A quantized tensor."""
-
-    codes: Lazy  # one for each element
-    scales: Lazy
-    levels: Lazy | None  # rising; None where the codes are in fp8
-    size: int  # of a block
-
-    def dequantized(self) -> Lazy:
-        def load() -> Tensor:
-            codes = self.codes.load()
-            values = self.levels.load()[codes.int()] if self.levels else codes.float()
-            return values * self._spread(self.scales.load(), codes.shape)
-
-        return Lazy(self.codes.shape, torch.float32, load)
-
-    def holding(self, values: Lazy) -> "Blocks":
-        """Other values, quantized in the same way."""
-        scales = Lazy((math.ceil(values.numel / self.size),), self.scales.dtype, lambda: self._scales(values.load()))
-        codes = Lazy(values.shape, self.codes.dtype, lambda: self._codes(values.load()))
-        return self._replace(codes=codes, scales=scales)
-
-    def _scales(self, values: Tensor) -> Tensor:
-        padded = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % self.size))
-        largest_code = 1 if self.levels else torch.finfo(self.codes.dtype).max
-        return padded.view(-1, self.size).abs().amax(1).float() / largest_code
-
-    def _codes(self, values: Tensor) -> Tensor:
-        scaled = values / self._spread(self._scales(values), values.shape).clamp_min(1e-38)
-        if self.levels is None:
-            return scaled.to(self.codes.dtype)
-        levels = self.levels.load().to(values.device)
-        codes = torch.bucketize(scaled, (levels[1:] + levels[:-1]) / 2, out_int32=True)
-        if levels[0] == 0:  # a second moment that rounds to zero would make its next step huge
-            codes = torch.where(values > 0, codes.clamp_min(1), codes)
-        return codes.to(self.codes.dtype)
-
-    def _spread(self, scales: Tensor, shape: torch.Size) -> Tensor:
-        return scales.repeat_interleave(self.size)[: shape.numel()].view(shape)
 
 
 def _stays_quantized(values: Lazy, like: Blocks) -> bool:
@@ -66,9 +22,6 @@ def _stays_quantized(values: Lazy, like: Blocks) -> bool:
 
 class Bitsandbytes(Packing):
     """Its optimizers all keep `state1` and perhaps `state2`, in 8 or 32 bits."""
-
-    _NESTED = "__bnb_optimizer_quant_state__"  # newer versions put the tensors under this when they save
-    _BLOCK = 256
 
     def unpack(self, saved: ParamState) -> ParamState | None:
         entries = self._flat(saved)
@@ -92,15 +45,15 @@ class Bitsandbytes(Packing):
         for fast, slow in _ADEMAMIX_HALVES.items():
             if slow in packed:
                 packed[fast] = _stacked(packed[fast], packed.pop(slow))
-        if self._NESTED not in like:
+        if NESTED not in like:
             return packed
-        nested = {key: packed.pop(key) for key in like[self._NESTED] if key in packed}
-        return packed | {self._NESTED: nested}
+        nested = {key: packed.pop(key) for key in like[NESTED] if key in packed}
+        return packed | {NESTED: nested}
 
     def _flat(self, saved: ParamState) -> ParamState:
         """With nothing nested, and with AdEMAMix's two first moments apart."""
         entries = dict(saved)
-        entries |= entries.pop(self._NESTED, {})
+        entries |= entries.pop(NESTED, {})
         first, second = entries.get("state1"), entries.get("state2")
         if isinstance(first, Lazy) and isinstance(second, Lazy) and tuple(first.shape) == (2, *second.shape):
             for fast, slow in _ADEMAMIX_HALVES.items():
@@ -112,12 +65,12 @@ class Bitsandbytes(Packing):
         found = {}
         for key, (scales, levels) in _BNB_KEYS.items():
             if {key, scales, levels} <= entries.keys():
-                is_older = entries[scales].numel < entries[key].numel / self._BLOCK  # before 0.44, blocks were larger
-                found[key] = Blocks(entries[key], entries[scales], entries[levels], 2048 if is_older else self._BLOCK)
+                is_older = entries[scales].numel < entries[key].numel / BLOCK  # before 0.44, blocks were larger
+                found[key] = Blocks(entries[key], entries[scales], entries[levels], 2048 if is_older else BLOCK)
         return found
 
 
-_BNB_KEYS = {"state1": ("absmax1", "qmap1"), "slow": ("absmax_slow", "qmap1"), "state2": ("absmax2", "qmap2")}
+_BNB_KEYS = SCALES_AND_LEVELS | {"slow": ("absmax_slow", "qmap1")}
 _ADEMAMIX_HALVES = {"state1": "slow", "absmax1": "absmax_slow"}
 
 

@@ -1,1 +1,0 @@
-"""DeepSpeed's checkpoints, read without DeepSpeed: which files there are, how they are cut, and what they hold."""
