@@ -68,11 +68,9 @@ def test_a_newer_format_asks_for_an_upgrade(converted_of, tmp_path, out, refused
         CLEAN.replace("\n", "\r").replace("café", "było").encode("cp1250"),
         CLEAN.upper(),
         CLEAN.replace("_", "-"),
-        CLEAN.replace(": ", ":\t").replace("\n", "  \n\n"),
+        CLEAN.replace("\n", "  \n\n"),
         CLEAN.replace("0.001", "1e-3").replace("4096", "04096").replace("true", "yes"),
-        CLEAN.replace("4096", "“4_096”") + "seed:\n",
-        "My healing recipe\n\n" + CLEAN,
-        f"```yaml\n{CLEAN}```\n",
+        CLEAN.replace("4096", "'4_096'") + "seed:\n",
     ],
 )
 def test_a_recipe_however_it_was_saved(content, tmp_path):
@@ -86,13 +84,17 @@ def test_a_recipe_however_it_was_saved(content, tmp_path):
         ("rank: 4\nRank: 8", "sets rank twice"),
         ("rank: yes", "rank can't be"),
         ("gradient_checkpointing true\n\nseed: 1", "not valid YAML"),
+        ("My healing recipe\n\n" + CLEAN, "not valid YAML.*line 4"),
+        (f"```yaml\n{CLEAN}```\n", "not valid YAML.*line 1"),
+        ("seed: 1\nrank:\t4", "not valid YAML.*line 2"),
+        ("rank: “4”", "rank can't be '“4”'"),
         ("learning_rate: 0,001", "can't be '0,001'"),
         ("a: &a [1]\nb: [*a, *a]", "uses aliases"),
         ("rank: " + "[" * 9999, "nests deeper"),
         ("#" * 10**6, "larger than the limit"),
         ("", "holds no settings"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_faulty_recipe(content, message, tmp_path):
     with pytest.raises(InputError, match=f"(?i){message}"):

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,6 @@ MAX_BYTES = 2**16
 MAX_DEPTH = 8
 MAX_BATCH_WINDOWS = 4096  # not in `Recipe`, which must open any stored one
 _UNSET = ("", "~", "null")
-_TITLE = re.compile(  # such as "My healing recipe"
-    r"""
-    (?P<first_word>[\w-]+) [^:=\n]*    # a first line that sets nothing,
-    (?=\n\s*\n)                        # before a blank one
-    """,
-    re.VERBOSE,
-)
 _SHAPE = "Write one `key: value` on each line, as the shipped recipes do."
 
 
@@ -60,21 +52,11 @@ def _read(name: str) -> dict[str, Any]:
         raise InputError(f"Can't read the recipe {name}: {first_line(error)}.", "Check its permissions.") from error
     if len(raw) > MAX_BYTES:
         raise InputError(f"The recipe {name} is larger than the limit of {MAX_BYTES // 1024} KB.", _SHAPE)
-    text = re.sub(r"\r\n?", "\n", "".join(decode(io.BytesIO(raw), f"The recipe {name}")))
-    # Editors and web pages leave tabs, no-break spaces and curly quotes, none of which a value can hold.
-    text = text.translate(str.maketrans("\t\xa0“”‘’", "  \"\"''"))
+    text = "".join(decode(io.BytesIO(raw), f"The recipe {name}"))
     try:
-        return _parse(_without_wrapping(text), name)
+        return _parse(text, name)
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"The recipe {name} is not valid YAML: {first_line(error)}.", _SHAPE) from error
-
-
-def _without_wrapping(text: str) -> str:
-    """Blank out what comes along when a recipe is pasted from a document: code fences, and a title above it."""
-    text = re.sub(r"(?m)^```.*$", "", text)
-    title = _TITLE.match(text)
-    is_setting = title and did_you_mean(title["first_word"], Recipe.model_fields)  # one that has lost its colon
-    return text[title.end() :] if title and not is_setting else text
 
 
 def _parse(text: str, name: str) -> dict[str, Any]:
