@@ -74,6 +74,11 @@ def test_a_sample_may_end_inside_a_character(codec, shift):
     assert decode(text.encode(codec), "f") == text
 
 
+def test_utf8_wins_over_windows_1252_that_fits_as_well():
+    text = "The explanation lies in the shape of the molecule. Each H₂O unit has an oxygen atom, and two of hydrogen.\n"
+    assert decode(text.encode(), "f") == text
+
+
 def test_a_charset_that_the_text_mentions_is_not_its_own():
     text = '<meta charset="windows-1252"> is wrong for this café.\n' * 9
     assert decode(text.encode(), "f") == text
