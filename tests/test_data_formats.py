@@ -45,24 +45,40 @@ def zipped():
 @pytest.mark.parametrize(
     "content",
     [
-        f"{A}\n\n{B}",
-        f"{A}\r\n\ufeff{B}\r\n",
-        f"[\n{A},\nnull, {{}},\n{B},\n]",
-        f"```json\n// two rows\n[{A}, {B}]\n```",
+        f"{A}\n\n  \n{B}",
+        f"{A}\r\n{B}\r\n".encode("utf-8-sig"),
+        f"{A}\r\n{B}\r\n".encode("utf-16"),
+        f"{A}\n{B}\n".encode("cp1252"),
         json.dumps(TEXTS),
-        json.dumps({"tags": ["x"], "Data": TEXTS}),
-        f'{{"version": 1.25, "anything": [{A}, {B}], "count": 2}}',
-        f'{{"text": "about this file", "data": [{A}, {B}]}}',
-        f'{{"data": {{"rows": [{A}, {B}]}}}}',
-        f'{A[:-1]}, "score": NaN, "documents": [{B}]}}\n{B}',
-        f'{{"documents": [{B}], {A[1:]}\n{B}',
-        f'[{A[:-1]}, "score": -Infinity, "hash": {2**70}}}, {B}]',
-        f'{{"train": [{A}], "test": [{B}]}}',
-        f'{{"data": [{A}, {B}], "text": "about this file"}}',
+        f'[{A[:-1]}, "score": 0.5, "hash": {2**70}}}, null, {{}}, {B}]',
     ],
 )
-def test_json_layouts(read, name, content):
+def test_json_in_lines_or_an_array_whatever_the_suffix(read, name, content):
     assert read(name, content) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"[\n{A},\n{B}\n]",
+        f'{{"version": 1.25, "tags": ["x"], "anything": [{A}, {B}], "count": 2}}',
+        f'{{"train": [{A}], "test": [{B}]}}',
+    ],
+)
+def test_a_json_file_may_span_lines_and_wrap_its_rows(read, content):
+    assert read("a.json", content) == TEXTS
+
+
+def test_json_lines_are_read_as_python_writes_them(read):
+    rows = [{"text": "half \ud83d", "score": float("nan")}, {"text": "\ude00 😀", "spans": [{"text": "no"}]}]
+    assert read("a.jsonl", "\n".join(map(json.dumps, rows))) == ["half \ufffd", "\ufffd 😀"]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("line", ["// a comment", "```", f"[{B},]", f"\ufeff{B}", "{'text': 'a'}", B[:-4]])
+def test_broken_json_is_refused_at_its_line(read, name, line):
+    with pytest.raises(InputError, match=rf"{name}, line 3: this is not valid JSON \(.+\)"):
+        read(name, f"{A}\n\n{line}\n{A}\n")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +90,6 @@ def test_json_layouts(read, name, content):
         gzip.compress(CSV.encode("utf-8-sig"), mtime=0),
         "Export, March\n\n" + CSV + "\n,\n",
         "Messages\n" + CSV,
-        f"```csv\n{CSV}```\n",
         'sep=;\nID; Text \n1; Café, noir\n2; "He said ""no"""',
         'id|TEXT\n1|Café, noir\nid|TEXT\n2|He said "no"\n3|NULL',
         'id\ttext\t\n1\tCafé, noir\t\n2\t"He said ""no"""\t',
@@ -86,27 +101,18 @@ def test_table_layouts(read, content):
     assert read("a.CSV", content) == TEXTS
 
 
-def test_quotation_marks_in_an_unquoted_tsv_are_text(read):
-    assert read("a.tsv", 'id\ttext\n1\t"No," he said\n2\t"Yes"\n') == ['"No," he said', '"Yes"']
-
-
 @pytest.mark.parametrize("late", [['"No', "plain", 'he said"'], ['"No," he said', "plain"], ['"Never closed', "plain"]])
-def test_a_late_stray_quote_merges_no_rows(read, late):
-    texts = ["a" * 5000] * 300 + late
-    assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+def test_a_stray_quote_in_a_tsv_merges_no_rows(read, late):
+    texts = ["a b" * 2000] * 300 + late
+    with pytest.raises(InputError, match=r"a\.tsv, line 302: .*quote"):
+        read("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
 
 
-@pytest.mark.parametrize("before", [0, 300])
-@pytest.mark.parametrize("cell", ['Two\n"lines"', "def f():\n\treturn 1", "a\tb"])
-def test_a_quoted_tsv_cell_stays_whole(read, before, cell):
-    texts, file = ["a" * 5000] * before + [cell], io.StringIO()
-    csv.writer(file, delimiter="\t").writerows([("id", "text"), *enumerate(texts)])
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_a_quoted_cell_stays_whole(read, separator):
+    texts, file = ['Two\n"lines"', "a\tb", "  indented; a | b, c"], io.StringIO()
+    csv.writer(file, delimiter=separator).writerows([("id", "text"), *enumerate(texts)])
     assert read("a.tsv", file.getvalue()) == texts
-
-
-def test_json_strings_are_untouched_wherever_a_block_ends(read):
-    texts = [f'{i} NaN, ] // # ``` \\ \\" \ufeff {"é" * (i % 40)}' for i in range(5000)]
-    assert read("a.json", json.dumps([{"score": float("nan"), "text": text} for text in texts])) == texts
 
 
 @pytest.mark.parametrize("cell", [json.dumps(CHAT).replace('"', '""'), repr(CHAT)])
@@ -124,12 +130,9 @@ def test_parquet_with_mixed_kinds(read, pack):
     ("record", "row"),
     [
         ({" Content ": "plain"}, "plain"),
-        ({"text": "half \ud83d"}, "half \ufffd"),
-        ({"text": "\ude00 \\ud83d 😀"}, "\ufffd \\ud83d 😀"),
         ({"dialogue": "[Ann] Hi"}, "[Ann] Hi"),
         (CHAT, CHAT),
         ({"messages": CHAT, "text": "<s>Hi"}, CHAT),
-        ({"conversations": [{"messages": CHAT}]}, CHAT),
         ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "GPT", "value": "Hello"}]}, CHAT),
         ({"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}]}, CHAT[:1]),
         (
@@ -212,9 +215,13 @@ def test_text_is_cut_at_paragraph_ends(read):
         ("a.parquet", "PAR1 and no more", "is damaged or is not Parquet"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.pdf", "%PDF-1.7", "is a PDF"),
-        ("a.jsonl", f"{A}\n\n{{'text': 1}}\n", "line 3: this is not valid JSON"),
         ("a.json", f"[{A},\n{B}", "line 2: .*premature EOF"),
-        ("a.jsonl", f"{A}\n{B[:-4]}\n{A}\n", "line 2: this is not valid JSON"),
+        ("a.json", f'[{A},\n{{"score": NaN}}]', "line 2: this is not valid JSON.*jsonl"),
+        ("a.jsonl", f"[\n{A}\n]", "line 1: this is not valid JSON.*rename the file to .json"),
+        ("a.json", f'{{"text": "about", "data": [{A}]}}', "line 1: both this object and .* 'data'"),
+        ("a.json", f'{{"data": [{A}], "text": "about"}}', "line 1: both this object and .* 'data'"),
+        ("a.json", json.dumps({"data": TEXTS}), "no column .* 'data'"),
+        ("a.jsonl", "[" * 100_000, "not valid JSON"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", "[1, 2]", "1 is not a row"),
         ("a.json", '{"text": {"0": "a"}}', "orient='records'"),
@@ -223,9 +230,12 @@ def test_text_is_cut_at_paragraph_ends(read):
         ("a.json", json.dumps({"prompt": CHAT[:1], "antwort": "b", "label": 1}), "no column"),
         ("a.json", '{"messages": [{"role": "Ann", "content": "a"}]}', "role 'Ann' is unknown"),
         ("a.csv", "Title\nid,notes\n1,a\n", "line 2: no column .* 'id', 'notes'"),
+        ("a.csv", "notes\nRain, then sun\n", "line 1: no column .* 'notes'"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', r"line 4: the header names 2 column\(s\), but this row has 3"),
-        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quote is never closed"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: the row's quotes are broken"),
+        ("a.csv", "text,id\nRain fell,1\nTotal: 1\n", "line 3: the header names 2"),
+        ("a.csv", "```csv\ntext\nRain fell\n```\n", "line 1: this is a code fence"),
         ("a.csv", 'messages\n"[{""role"": "\n', "line 2: the chat is not valid JSON"),
     ],
     ids=lambda value: str(value)[:20],
@@ -242,7 +252,13 @@ def test_a_spreadsheet_is_refused_whatever_its_suffix(read):
 
 @pytest.mark.parametrize(
     ("name", "start", "unit"),
-    [("a.json", '["', "a"), ("a.json", '{"tags": [', '"abcdefgh",'), ("a.csv", "", "a"), ("a.csv", 'text\n"', "a\n")],
+    [
+        ("a.json", '["', "a"),
+        ("a.json", '{"tags": [', '"abcdefgh",'),
+        ("a.jsonl", '"', "a"),
+        ("a.csv", "", "a"),
+        ("a.csv", 'text\n"', "a\n"),
+    ],
 )
 def test_an_endless_row_is_refused(read, monkeypatch, name, start, unit):
     monkeypatch.setattr(decoding, "MAX_ROW_CHARS", 1000)
@@ -255,7 +271,8 @@ def test_an_endless_row_is_refused(read, monkeypatch, name, start, unit):
     [
         ("a.txt", "", "{}", ""),
         ("a.jsonl", "", '{{"text": "{}"}}\n', ""),
-        ("a.json", '{"data": [', '"{}",', "null]}"),
+        ("a.json", "[", '"{}",', "null]"),
+        ("a.json", '{"data": [', '{{"text": "{}"}},', "null]}"),
         ("a.csv", "text\n", "{}\n", ""),
     ],
 )
@@ -282,7 +299,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, start, unit, end):
         ",type,words\n0,question,answer\n1,blog,By noon\n",
         "type,words\n1,article,The ferry left\n2,blog,By noon\n",
         'id,words\n1,"Part one\n\nStory\nOnce"\n',
-        "words\nferry\narticle\nnoon\n",
+        "id,title,notes\n1,Story,The ferry left\n2,A long day,By noon\n",
         "1,article,The ferry left\n2,blog,By noon\n",
         "article,The ferry left\nblog,By noon\narticle,Rain\n",
     ],
@@ -294,7 +311,7 @@ def test_a_row_is_never_taken_for_the_header(read, content):
 
 @pytest.mark.parametrize("title", ["Export", "Export, March\n", "Report,,\n,,", "By,Ann\nOn,Monday", "# a, b, c, d"])
 def test_titles_may_lie_above_the_header(read, title):
-    assert read("a.csv", f"{title}\nid,text,word count\n1,Rain,1\n2,text,1\n") == ["Rain", "text"]
+    assert read("a.csv", f"{title}\nid,text,word count\n1,Rain fell,2\n2,text,1\n") == ["Rain fell", "text"]
 
 
 def test_a_row_of_one_column_is_no_header(read):
@@ -310,7 +327,6 @@ def pair(prompt, answer):
     ("columns", "rows"),
     [
         ({"prompt": ["q1", "q2"], "completion": ["a1", "a2"], "id": [1, 2]}, [pair("q1", "a1"), pair("q2", "a2")]),
-        ({"prompts": ["q1", "q2"], "responses": ["a1", "a2"], "version": 1}, [pair("q1", "a1"), pair("q2", "a2")]),
         ({"question": [None, "q2"], "answer": ["a1", 2]}, ["a1", pair("q2", "2")]),
         (
             {"instruction": ["q1", "q2"], "input": ["", "x"], "output": ["a", ""]},

@@ -118,10 +118,21 @@ def test_megatrons_index_gives_the_width(tmp_path, name):
         read(tmp_path / name)
 
 
-def test_arrays_beside_text_are_not_data(tmp_path):
-    np.save(tmp_path / "labels.npy", STREAM)
-    (tmp_path / "a.txt").write_text("words")
-    assert list(read_rows(str(tmp_path))) == ["words"]
+@pytest.mark.parametrize("suffix", [".bin", ".ds"])
+def test_the_notes_beside_ids_are_not_data(tmp_path, suffix):
+    STREAM.astype("uint16").tofile(tmp_path / f"train{suffix}")
+    (tmp_path / "meta.json").write_text('{"text": "about"}')
+    np.save(tmp_path / "lengths.npy", np.arange(9))
+    assert sorted(read(tmp_path)) == sorted(BLOCKS)
+    assert selector(tmp_path).for_fit().used().files == f"1 {suffix} file (left out: 1 .npy, 1 .json)"
+
+
+def test_megatrons_prefix_names_the_pair_and_not_its_cache(tmp_path):
+    np.int32([3, 0, 2, 1, 5, 4]).tofile(tmp_path / "text_document.bin")
+    (tmp_path / "text_document.idx").write_bytes(megatron_index([2, 4], code=4, itemsize=4))
+    (tmp_path / "text_document").mkdir()
+    (tmp_path / "text_document/description.txt").write_text("cached")
+    assert read(tmp_path / "text_document") == [[3, 0, 2, 1, 5, 4]]
 
 
 def test_a_huge_file_is_sampled_in_little_memory(tmp_path):

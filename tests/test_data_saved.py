@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from qkconvert.errors import InputError
-from qkconvert.text.reading import read_rows
+from qkconvert.text.reading import describe_files, read_rows
 
 TEXTS = [f"Row {number}" for number in range(6)]
 
@@ -27,10 +27,12 @@ def test_of_several_splits_only_train_is_read_unless_another_is_named(tmp_path):
     assert list(read_rows(str(tmp_path / "test"))) == ["held"]
 
 
-def test_a_saved_dataset_takes_turns_with_the_files_beside_it(tmp_path):
+def test_saved_datasets_in_a_folder_take_turns(tmp_path):
     table(TEXTS[:2]).save_to_disk(tmp_path / "a")
-    (tmp_path / "b.txt").write_text("plain")
-    assert list(read_rows(str(tmp_path))) == ["Row 0", "plain", "Row 1"]
+    table(TEXTS[2:3]).save_to_disk(tmp_path / "b")
+    (tmp_path / "log.txt").write_text("done")
+    assert list(read_rows(str(tmp_path))) == ["Row 0", "Row 2", "Row 1"]
+    assert describe_files(str(tmp_path)) == "2 saved datasets (left out: 1 .txt)"
 
 
 def test_a_missing_shard_is_refused(tmp_path):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from qkconvert.errors import InputError
-from qkconvert.text.reading import read_rows
+from qkconvert.text.reading import describe_files, read_rows
 
 
 class DatasetNotFoundError(FileNotFoundError):
@@ -32,10 +32,47 @@ def write(files):
 
 
 def test_a_folder_takes_rows_from_its_data_files_in_turn():
-    write({"d/b/c.CSV": "text\nc1\nc2", "d/a.json": '["a1", "a2", "a3"]', "d/empty.txt": "", "d/z.md": "z1"})
+    write({"d/b/c.JSON": '["c1", "c2"]', "d/a.json": '["a1", "a2", "a3"]', "d/empty.json": "", "d/z.json": '"z1"'})
     write({"d/.git/x.txt": "no", "d/README.md": "no", "d/state.json": "no", "d/load.py": "no"})
     Path("d/b/loop").symlink_to("..")
     assert list(read_rows("d")) == ["a1", "c1", "z1", "a2", "c2", "a3"]
+
+
+def test_a_folder_is_read_as_the_kind_that_holds_most_of_its_bytes():
+    write(
+        {
+            "d/a.jsonl": '"a long first row"',
+            "d/b.jsonl": '"a long second row"',
+            "d/stats.json": '{"rows": 2, "bytes": 37}',
+        }
+    )
+    write({"d/logs/1.txt": "x", "d/logs/2.txt": "x", "d/logs/3.txt": "x"})
+    assert list(read_rows("d")) == ["a long first row", "a long second row"]
+    assert describe_files("d") == "2 .jsonl files (left out: 3 .txt, 1 .json)"
+
+
+@pytest.mark.parametrize("name", ["README.md", "LICENSE", "photo.JPG", "a.idx", "cache/train-shuffle_index.npy"])
+def test_what_is_never_data_does_not_outweigh_it(name):
+    write({"d/a.md": "words", f"d/{name}": "x" * 99})
+    assert (list(read_rows("d")), describe_files("d")) == (["words"], "1 .md file")
+
+
+def test_a_folder_of_an_unknown_kind_is_not_read_by_its_index():
+    write({"d/shard.00000.mds": "x" * 99, "d/index.json": '{"text": "no"}'})
+    with pytest.raises(InputError, match=r"mostly \.mds files, such as shard\.00000\.mds.*\.jsonl.*\.npy"):
+        next(read_rows("d"))
+
+
+def test_a_broken_link_to_data_is_reported():
+    write({"d/a.txt": "words"})
+    Path("d/b.txt").symlink_to("gone")
+    with pytest.raises(InputError, match=r"Can't read d/b\.txt"):
+        next(read_rows("d"))
+
+
+def test_what_was_read_is_described_without_a_path():
+    write({"d/a.txt": "words"})
+    assert (describe_files("d/a.txt"), describe_files("org/set")) == ("a.txt", None)
 
 
 def test_a_file_waits_while_too_many_are_open(monkeypatch):
@@ -53,7 +90,7 @@ def test_rows_are_read_only_when_asked_for():
     ("data", "message"),
     [
         ("", "empty name"),
-        ("d", r"no data files, only others such as a\.xlsx"),
+        ("d", "no data files"),
         ("trian.txt", r"no file or folder trian\.txt\. Did you mean 'train\.txt'"),
         ("d/train.jsonl", r"no file or folder d/train\.jsonl\."),
         ("x" * 5000, "too long"),
@@ -61,7 +98,7 @@ def test_rows_are_read_only_when_asked_for():
     ids=lambda value: value[:20],
 )
 def test_a_name_without_data(data, message):
-    write({"d/a.xlsx": "", "d/README.md": "about", "train.txt": "text"})
+    write({"d/README.md": "about", "train.txt": "text"})
     with pytest.raises(InputError, match=message):
         next(read_rows(data))
 
@@ -108,7 +145,7 @@ def test_each_hub_failure_has_its_message(hub, error, message):
 
 
 def test_closing_the_rows_closes_every_file(monkeypatch):
-    write({"d/a.json": '["a1", "a2"]', "d/b.csv": "text\nb1\nb2"})
+    write({"d/a.json": '["a1", "a2"]', "d/b.json": '["b1", "b2"]'})
     opened, real_open = [], Path.open
     monkeypatch.setattr(Path, "open", lambda *args: opened.append(real_open(*args)) or opened[-1])
     rows = read_rows("d")

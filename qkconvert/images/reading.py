@@ -14,11 +14,11 @@ from ..errors import InputError
 from ..text.reading import data_path
 from ..text.reading.columns import CHAT, Record
 from ..text.reading.files import ROW_SUFFIXES, file_records, format_suffix
+from ..text.reading.folders import IMAGE_SUFFIXES
 from ..text.reading.hub import dataset_records
 from ..text.reading.token_files import TOKEN_SUFFIXES
 from .decoding import as_displayed, pixel_limit, too_large
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _COLUMNS = ("image", "images", "image_path", "image_url", "file_name", "img")
 _MOST_ROWS = 2000  # of a file, so that a large one without images is not read to its end
 
@@ -63,7 +63,7 @@ def _candidates(data: str) -> Iterator[Record]:
         yield Record(str(file), file)
     for file in files:
         suffix = format_suffix(file)
-        if suffix in ROW_SUFFIXES or (file == path and suffix not in _SUFFIXES + TOKEN_SUFFIXES):
+        if suffix in ROW_SUFFIXES or (file == path and suffix not in IMAGE_SUFFIXES + TOKEN_SUFFIXES):
             yield from _in_rows(file_records(file, _image_columns), file.parent)
 
 
@@ -78,7 +78,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def _image_columns(names: Iterable[str], where: str) -> list[str]:

@@ -154,6 +154,7 @@ class TextUsed(Result):
     tokens: int
     windows: int
     rows: int | None  # of the user's data
+    files: str | None = None  # what they came from: "train.bin", or "2 .bin files (left out: 1 .txt)"
     digest: str
 
 

@@ -14,7 +14,7 @@ from ..options import TextOptions
 from ..results.record import TextUsed
 from .builtin import TEXT_KINDS, held_out_windows, long_held_out_window, mixed_windows
 from .data import Batch, DataWindows, batch_rows
-from .reading import IdOptions, read_rows
+from .reading import IdOptions, describe_files, read_rows
 from .reading.columns import NoTextError
 from .recall import recall_probe
 from .windows import Packer, Window, count_tokens, digest, split_evenly
@@ -37,10 +37,11 @@ class Corpus:
     special_ids: tuple[int, ...] = ()  # the ids of special tokens
     images: list[Window] = field(default_factory=list)  # for healing, whose other windows are all of one length
     early_only: int = 0  # this many of the first windows serve only a model's early layers
+    files: str | None = None  # what was read of the user's data
 
     def used(self) -> TextUsed:
         tokens, hashed = count_tokens(self.windows), digest(self.windows + self.held_out + self.images)
-        return TextUsed(tokens=tokens, windows=len(self.windows), rows=self.rows, digest=hashed)
+        return TextUsed(tokens=tokens, windows=len(self.windows), rows=self.rows, files=self.files, digest=hashed)
 
 
 class Selector:
@@ -139,7 +140,8 @@ class Selector:
         filled = sum(end <= own_tokens for end in itertools.accumulate(asked))
         rest = list((Counter(lengths) - Counter(asked[:filled])).elements()) or lengths
         windows = own + mixed_windows(self.packer, rest, seed)
-        corpus = Corpus(windows, held_out + self._built_in_held_out(), long_text, rows=data.rows_read)
+        files = None if self._batches else describe_files(str(self._options.data))
+        corpus = Corpus(windows, held_out + self._built_in_held_out(), long_text, rows=data.rows_read, files=files)
         if data.openings_cut:
             repeats = f"{data.openings_cut:,} rows of {name} repeat a long opening, such as a system prompt."
             corpus.warnings.append(f"{repeats} It is used once.")

@@ -9,22 +9,18 @@ from pathlib import Path
 
 from ...errors import InputError, did_you_mean
 from .columns import NoTextError
-from .files import ROW_SUFFIXES, file_records, format_suffix, holds_token_ids
+from .files import file_records, holds_token_ids
+from .folders import DATA_SUFFIXES, folder_data
 from .hub import dataset_records
 from .rows import Row, to_rows
-from .token_files import TOKEN_SUFFIXES, IdOptions, file_ids
+from .token_files import IdOptions, file_ids
 from .token_rows import TokenIds
 
 Rows = Iterator[Row | TokenIds]
 
 MAX_OPEN_FILES = 32
-_ARRAY_SUFFIXES = (*TOKEN_SUFFIXES, ".arrow")
 _OTHER_SUFFIXES = (".gz", ".zip", ".zst", ".tar", ".xlsx", ".xls", ".docx", ".pdf", ".py")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:]+)?", re.ASCII)  # owner/name, or owner/name:config
-_HIDDEN = (".", "~$", "__MACOSX", "__pycache__")
-_NOTES = {"readme.md", "readme.txt", "license.md", "license.txt"}
-_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_SAVED_TO_DISK = {"state.json": "*.arrow", "dataset_dict.json": "*/*.arrow"}
 _REMEDY = "Give a file or folder with text in it, or a Hub dataset as owner/name."
 
 
@@ -46,17 +42,25 @@ def data_path(data: str) -> Path:
     path = Path(os.path.expanduser(data))  # noqa: PTH111 - Path.expanduser raises for "~draft.txt"
     if path.suffix == ".idx":
         return path.with_suffix(".bin")
-    if not path.exists() and Path(f"{path}.idx").is_file():
+    if not path.is_file() and Path(f"{path}.idx").is_file():  # a folder of that name is Megatron's cache
         return Path(f"{path}.bin")
     return path
+
+
+def describe_files(data: str) -> str | None:
+    """What `read_rows` reads from disk, in words that hold no path. None for a Hub dataset."""
+    path = data_path(data)
+    if path.is_dir():
+        return folder_data(path).summary()
+    return path.name if path.exists() else None
 
 
 def _open(data: str, id_options: IdOptions) -> Rows:
     path = data_path(data)
     if data and path.exists():
-        paths = _data_files(path) if path.is_dir() else [path]
+        paths = folder_data(path).paths if path.is_dir() else [path]
         return _in_turn(_rows_of(path, id_options) for path in paths)
-    is_file_name = path.suffix.lower() in (*ROW_SUFFIXES, *_ARRAY_SUFFIXES, *_OTHER_SUFFIXES)
+    is_file_name = path.suffix.lower() in DATA_SUFFIXES + _OTHER_SUFFIXES
     if _HUB_NAME.fullmatch(data) and not is_file_name:
         return to_rows(dataset_records(data))
     similar = did_you_mean(path.name, (sibling.name for sibling in path.parent.glob("*")))
@@ -82,34 +86,3 @@ def _in_turn(waiting: Iterator[Rows]) -> Rows:
         else:
             yield row
             turns.append(rows)
-
-
-def _data_files(folder: Path) -> list[Path]:
-    """The files of rows and the saved datasets. Arrays count only without those, and a README only by itself."""
-    found = list(_walk(folder, set()))
-    listed = [path for path in found if format_suffix(path) in ROW_SUFFIXES or path.is_dir()]
-    if data := [path for path in listed if path.name.lower() not in _NOTES]:
-        return data
-    if arrays := [path for path in found if path.suffix.lower() in _ARRAY_SUFFIXES]:
-        return arrays
-    if found and found == listed:
-        return found
-    cause = f"The folder {folder} has no data files"
-    if others := set(found) - set(listed):
-        cause += f", only others such as {min(others).name}"
-    suffixes = ", ".join(ROW_SUFFIXES + _ARRAY_SUFFIXES)
-    raise NoTextError(f"{cause}.", f"Add files that end in {suffixes}, or name one file directly.")
-
-
-def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    if any((folder / marker).is_file() and any(folder.glob(shards)) for marker, shards in _SAVED_TO_DISK.items()):
-        yield folder
-        return
-    visited.add(folder.resolve())  # links can form a loop
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(_HIDDEN) or path.name.lower() in _METADATA:
-            continue
-        if path.is_file() or not path.exists():  # a broken link to data is reported when it is read
-            yield path
-        elif path.is_dir() and path.resolve() not in visited:
-            yield from _walk(path, visited)

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from ...errors import InputError, first_line
 from .columns import ColumnChooser, Record, columns_to_read
 from .decoding import TextStream
-from .json_rows import json_records
+from .json_rows import json_line_records, json_records
 from .tables import table_records
 from .token_files import TOKEN_SUFFIXES
 
@@ -49,7 +49,8 @@ def _plain_records(text: TextIO, name: str) -> Iterator[Record]:
 
 _TEXT_READERS = {
     **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst"], _plain_records),
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], json_records),
+    ".json": json_records,
+    **dict.fromkeys([".jsonl", ".ndjson"], json_line_records),
     **dict.fromkeys([".csv", ".tsv"], table_records),
 }
 _PARQUET_SUFFIXES = (".parquet", ".pq")

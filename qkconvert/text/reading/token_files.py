@@ -1,4 +1,4 @@
-"""Read token ids from a NumPy array, or from a flat file as nanoGPT, llm.c, OLMo and Megatron write them."""
+"""Read token ids from a NumPy array, or from a flat file as nanoGPT, llm.c, OLMo, Megatron and datatrove write."""
 
 import math
 import struct
@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import InputError, first_line
 from .token_rows import TokenIds
 
-TOKEN_SUFFIXES = (".bin", ".npy")
+TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
 _NPY_MAGIC = b"\x93NUMPY"
 _SAMPLE_BLOCKS, _SAMPLE_BLOCK = 256, 2**14  # what is checked when a file is opened
 _GOLDEN_RATIO = 0.618034
