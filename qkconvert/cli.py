@@ -2,12 +2,20 @@
 
 import argparse
 import io
+import os
+import re
 import signal
-from typing import NoReturn
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn, get_args
 
 import qkconvert
 
-from .flags import Command, Group
+from .errors import InputError, did_you_mean
+from .flags import COMMANDS, Command, Flag, Group
+from .options import DEFAULT_EVERY, EXIT_BAD_INPUT, EXIT_CHECK_FAILED, EXIT_INTERRUPTED
+from .progress import say
 
 _HELP = """\
 Add QK-norm to a trained Llama, Qwen or Mistral model without changing what it says.
@@ -59,7 +67,13 @@ def _parser(verb: str, command: Command) -> argparse.ArgumentParser:
     placeholders = [placeholder for placeholder, _ in command.arguments.values()]
     words = ["[options]", *placeholders] if verb == "watch" else [*placeholders, "[options]"]
     words[-1:-1] = [f"--out {command.flags['out'].value}"] if needs_out else []
-    parser = _Parser(f"qkconvert {verb}", f"%(prog)s {' '.join(words)}", command.summary, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser = _Parser(
+        f"qkconvert {verb}",
+        f"%(prog)s {' '.join(words)}",
+        command.summary,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
     for name, (placeholder, text) in command.arguments.items():
         count = argparse.REMAINDER if verb == "watch" else "+" if placeholder.endswith("...") else None
         parser.add_argument(name, metavar=placeholder, help=text, nargs=count)
@@ -67,7 +81,9 @@ def _parser(verb: str, command: Command) -> argparse.ArgumentParser:
     for name, flag in command.flags.items():
         spellings = [f"--{name.replace('_', '-')}", *(["-o"] if name == "out" else [])]
         text = f"{flag.help} Default: {flag.default}." if flag.default else flag.help
-        groups[flag.group].add_argument(*spellings, help=text, required=needs_out and name == "out", **_reading_of(flag))
+        groups[flag.group].add_argument(
+            *spellings, help=text, required=needs_out and name == "out", **_reading_of(flag)
+        )
     return parser
 
 
@@ -121,5 +137,3 @@ def _refuse_stray_word(word: str) -> None:
     cause = f"There is no folder, hub id or alias '{word}', and no such command."
     remedy = f"Start with a model's folder, a hub id such as owner/name, or one of {', '.join(COMMANDS)}."
     raise InputError(cause, did_you_mean(word, [*COMMANDS, *ALIASES]) + remedy)
-
-

@@ -3,7 +3,10 @@
 A command's flags are the parameters of the function of the same name. Their values are checked in options.py.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
+
+from .logits import EXPLODED_CEILING
+from .options import DEFAULT_EVERY, DEFAULT_HEADROOM, DEFAULT_MAX_KL, DataDtype, Init, Style
 
 Group = Literal["Main options", "Your own text", "Finding the model", "Output", "Rarely needed"]
 
@@ -43,7 +46,9 @@ _FLAGS = {
     "dry_run": Flag("Main options", None, "Check the input and print the plan. Writes nothing."),
     "overwrite": Flag("Main options", None, "Replace an earlier output, or a stopped healing run."),
     "data": Flag("Your own text", "FILE|DATASET", "Text, chats or token ids.", "the built-in text"),
-    "data_dtype": Flag("Your own text", "|".join(get_args(DataDtype)), "The type of a flat file's ids, if it can't be told."),
+    "data_dtype": Flag(
+        "Your own text", "|".join(get_args(DataDtype)), "The type of a flat file's ids, if it can't be told."
+    ),
     "tokens": Flag("Your own text", "N", "How many tokens to fit on.", "10 for each hidden unit", "number"),
     "seq_len": Flag("Your own text", "N", "The length of every window of text.", kind="number"),
     "revision": Flag("Finding the model", "R", "The hub model's branch, tag or commit."),
@@ -55,11 +60,19 @@ _FLAGS = {
     "log_with": Flag("Output", "TRACKER", "Log healing to tensorboard, wandb or another.", kind="list"),
     "max_kl": Flag("Rarely needed", "X|none", "Exit with 3 if the error is above this.", f"{DEFAULT_MAX_KL}"),
     "allow_state_loss": Flag("Rarely needed", None, "Go on even if part of the training state would be lost."),
-    "param_names": Flag("Rarely needed", "FILE", "The optimizer's parameter names in order, if shapes can't tell them."),
+    "param_names": Flag(
+        "Rarely needed", "FILE", "The optimizer's parameter names in order, if shapes can't tell them."
+    ),
     "like": Flag("Rarely needed", "CONVERTED", "Repeat this conversion's choices, so that the two can be merged."),
-    "style": Flag("Rarely needed", "|".join(get_args(Style)), "The form of the norm.", "qwen3, which gives a stock class"),
-    "init": Flag("Rarely needed", "|".join(get_args(Init)), "How the norms start. rms and ones change the outputs.", "ballast"),
-    "headroom": Flag("Rarely needed", "X", "Higher gives a smaller error, and a looser bound on logits.", f"{DEFAULT_HEADROOM:g}"),
+    "style": Flag(
+        "Rarely needed", "|".join(get_args(Style)), "The form of the norm.", "qwen3, which gives a stock class"
+    ),
+    "init": Flag(
+        "Rarely needed", "|".join(get_args(Init)), "How the norms start. rms and ones change the outputs.", "ballast"
+    ),
+    "headroom": Flag(
+        "Rarely needed", "X", "Higher gives a smaller error, and a looser bound on logits.", f"{DEFAULT_HEADROOM:g}"
+    ),
 }
 _TEXT = ("data", "data_dtype", "tokens", "seq_len")
 _FINDING = ("tokenizer", "config", "trust_remote_code")
@@ -70,7 +83,9 @@ _MODEL = "A folder, a hub id, or an alias such as llama-3-8b."
 
 def _flags(*shared: str, **own: Flag) -> dict[str, Flag]:
     """A command's own come first, and replace shared ones of the same name."""
-    return own | {name: flag for name, flag in _FLAGS.items() if name in (*shared, "verbose", "json") and name not in own}
+    return own | {
+        name: flag for name, flag in _FLAGS.items() if name in (*shared, "verbose", "json") and name not in own
+    }
 
 
 COMMANDS = {
@@ -136,7 +151,11 @@ COMMANDS = {
             *_FINDING,
             *_WRITING,
             "revision",
-            like=Flag("Rarely needed", "SOURCE", "Put q and k in this model's coordinates, so that its adapters and merges apply."),
+            like=Flag(
+                "Rarely needed",
+                "SOURCE",
+                "Put q and k in this model's coordinates, so that its adapters and merges apply.",
+            ),
         ),
     ),
     "verify": Command(

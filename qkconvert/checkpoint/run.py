@@ -23,11 +23,10 @@ from ..formats.pretrained import ADAPTER_FILES, ENTRY_FILES
 from ..formats.zero.files import LATEST, is_tag_folder
 from ..location import locate, locate_files
 from ..results.resumption import PART_NAMES
-from .checkpoint import Checkpoint, Name, open_checkpoint
+from .checkpoint import Checkpoint, Name, Role, open_checkpoint
 from .inventory import Inventory
-from .tokenizer import VOCABULARIES
-from .checkpoint import Role
 from .lora import SETTINGS_FILE
+from .tokenizer import VOCABULARIES
 
 _SAVE_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar")
 _OURS = ("_before-rescue", "_rescuing", "_model")

@@ -8,6 +8,7 @@ import torch
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.run import Run, SavedStep
 from ..engine.measuring import measure_layers
+from ..engine.model import Model
 from ..errors import InputError, MachineError
 from ..files import scratch_folder
 from ..images.selection import selector_for
@@ -15,7 +16,6 @@ from ..location import Deleted, watching
 from ..options import FitOptions
 from ..results.inspection import LayerInspection, Moment
 from ..text.windows import Window
-from ..engine.model import Model
 
 TOKENS = 2048
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..compat import one_rotation
 from ..devices import return_freed_memory
-from ..errors import InputError
+from ..errors import InputError, NotFinite
 from ..families.architecture import Architecture, expert_parts
 from ..families.names import is_output_bias
 from ..lazy import Tensors

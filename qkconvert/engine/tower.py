@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, first_line
+from ..errors import InputError, NotFinite, first_line
 from ..families.architecture import Architecture
 from ..lazy import Tensors
 

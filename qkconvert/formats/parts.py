@@ -11,11 +11,11 @@ from ..errors import InputError
 from ..files import MAX_HISTORY_BYTES, read_json
 from ..lazy import Lazy
 from ..location import Location
+from ..records import Record
 from ..results.resumption import Lost, Part, SavedBy
 from .pickles.reader import read_pickle
 from .saves.format import Saves
 from .saves.save import OTHER_MODEL, Save, is_distributed
-from ..records import Record
 
 TRAINER_STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"

@@ -7,9 +7,6 @@ from pathlib import Path
 from ..results.record import Report
 from ..results.resumption import Resumption, Settings
 from .manifest import MODEL_ALONE
-from .tables import Rows
-
-
 
 _NEEDS_LAUNCHER = "# Leave the model as it is, to keep the reference, and put `qkconvert watch --rescue --` first."
 
@@ -21,7 +18,11 @@ def resume_instructions(resume: Resumption, settings: Settings | None = None) ->
         return _block(heading, resume.script)
     lines = [f"{key}: {_as_yaml(value)}" for key, value in settings.changes.items()]
     lines += [f"# Delete these, if you have them: {', '.join(settings.deleted)}"] if settings.deleted else []
-    lines.append(_NEEDS_LAUNCHER if settings.needs_launcher else "# To see the logits, put `qkconvert watch --` before your command.")
+    lines.append(
+        _NEEDS_LAUNCHER
+        if settings.needs_launcher
+        else "# To see the logits, put `qkconvert watch --` before your command."
+    )
     instructions = _block(f"To continue in {settings.framework}, set these keys or flags, and keep the rest:", lines)
     return instructions + (_block("Or, in a script of your own:", resume.script) if settings.may_be_a_script else [])
 

@@ -30,8 +30,6 @@ def reversion_notes(reversion: Reversion) -> Rows:
     return rows
 
 
-
-
 def write_reverted_files(folder: Path, origin: Checkpoint, fields: RawConfig, reversion: Reversion) -> None:
     """All but the weights and the tokenizer. The config comes last: without it, the folder can't be loaded."""
     reversion = reversion.shareable()

@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter
+from pathlib import PurePath
 
-from ..families.runtimes import verdict
+from ..families.runtimes import verdict, where_it_runs
+from ..results.diagnosis import Diagnosis, LogEntry
 from ..results.inspection import Inspection
 from ..results.plan import Plan, PlannedHealing
 from ..results.record import AddedBias, Checked, Cooling, Fidelity, LayerCooling, Report, short
+from ..results.resumption import Resumption
 from ..results.verification import Verification
 
 Rows = list[tuple[str, str]]
@@ -55,7 +58,9 @@ def summary_rows(result: Checked) -> Rows:
     rows = [sameness_row(result.fidelity, "cooled source" if is_cooled else "source")]
     if result.layers:
         peak = short(max(layer.source_peak for layer in result.layers))
-        rows.append(("Logits", f"none can pass {short(result.ceiling)} with today's gains; on this text they reach {peak}"))
+        rows.append(
+            ("Logits", f"none can pass {short(result.ceiling)} with today's gains; on this text they reach {peak}")
+        )
     if result.cooling and is_cooled:
         rows += _cooling_rows(result.cooling)[1:]
     if isinstance(result, Report) and result.added_bias:
@@ -79,11 +84,18 @@ def choice_rows(diagnosis: Diagnosis, learning_rate: float | None) -> Rows:
         reason = ", the last before the damage" if is_best else ", already damaged" if diagnosis.is_damaged else ""
     else:
         reason = ", as nothing is damaged yet" if not diagnosis.steps_given_up else ""
-    rows = [("Checkpoint", f"{PurePath(diagnosis.checkpoint).name}{reason}; {_count(diagnosis.steps_given_up, 'step')} given up")]
+    rows = [
+        (
+            "Checkpoint",
+            f"{PurePath(diagnosis.checkpoint).name}{reason}; {_count(diagnosis.steps_given_up, 'step')} given up",
+        )
+    ]
     if learning_rate:
         rows.append(("Learning rate", f"its schedule now tops out at {learning_rate:g}"))
     elif rate := diagnosis.advised_rate:
-        rows.append(("Learning rate", f"unchanged, though the loss last fell at {rate:g}. --learning-rate auto resumes at that"))
+        rows.append(
+            ("Learning rate", f"unchanged, though the loss last fell at {rate:g}. --learning-rate auto resumes at that")
+        )
     return rows
 
 
@@ -133,8 +145,6 @@ def fidelity_rows(result: Checked) -> Rows:
     ]
 
 
-
-
 def verification_rows(result: Verification) -> Rows:
     rows = [
         *fidelity_rows(result),
@@ -160,8 +170,6 @@ def _changed_tensors(names: list[str]) -> str:
     kinds = Counter(re.sub(r"\b\d+\b", "*", name) for name in names)
     listed = [kind if count == 1 else f"{kind} × {count}" for kind, count in kinds.items()]
     return f"{len(names)} changed: {', '.join(listed)}" if names else "unchanged"
-
-
 
 
 def cap_rows(inspection: Inspection) -> Rows:
@@ -245,5 +253,3 @@ def resume_rows(resume: Resumption | None) -> Rows:
     label = f"Carried from step {resume.step:,}" if resume.step else "Carried"
     rows = [(label, ", ".join(resume.carried) or "nothing: the output is the model alone")]
     return rows + [("Lost", f"{lost.what}: {lost.cause}") for lost in resume.lost]
-
-

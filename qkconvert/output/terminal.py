@@ -1,7 +1,37 @@
 """Print a result to stdout: the few figures that decide it, the next step, and last of all its verdict."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from ..files import read_json
+from ..progress import printable, say
+from ..results.inspection import Inspection
+from ..results.plan import Plan
+from ..results.record import RECORD_FILE, Checked, Report
+from ..results.rescue import Rescue
+from ..results.reversion import Reversion
+from ..results.verification import Verification
+from .resumption import resume_instructions
+from .reversion import reversion_notes, reversion_rows
+from .tables import (
+    cap_rows,
+    change_rows,
+    choice_rows,
+    fidelity_rows,
+    history_rows,
+    plan_rows,
+    resume_rows,
+    runtime_rows,
+    sameness_row,
+    summary_rows,
+    verification_rows,
+)
 
 Shown = Plan | Report | Reversion | Verification | Inspection
 

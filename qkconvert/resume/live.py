@@ -16,7 +16,7 @@ from ..families.names import is_gain, is_output_bias, saved_beside
 from ..formats.format import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ..lazy import Lazy, leaves, map_leaves
 from ..progress import warn
-from .carry import Carry
+from .carry import Carry, checked_on_reading
 from .groups import regroup, training_of
 from .param_mapping import ParamMapping
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..checkpoint.checkpoint import Checkpoint, Name
 from ..checkpoint.inventory import FileRole, Inventory
 from ..checkpoint.weights import stored_weights
+from ..engine.conversion import Converted
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import write_json
@@ -25,7 +26,6 @@ from .rates import with_rates_scaled
 from .script import Script, has_reference_model
 from .weight_copies import WeightCopies
 from .weights import holds_model, in_place_of, read_state_dict, with_saved_prefix
-from ..engine.conversion import Converted
 
 ACCEPT_FLAG = "--allow-state-loss"
 # Without any other part, a trainer could resume from the rest wrongly and say nothing. Then none of it is written.

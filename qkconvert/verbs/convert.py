@@ -13,6 +13,7 @@ from ..checkpoint.config import resolve, without_target
 from ..checkpoint.export_features import export_features_of
 from ..checkpoint.identity import fingerprint
 from ..devices import choose_device, plain_torch
+from ..engine.conversion import Converted
 from ..engine.decisions import convert_model
 from ..engine.model import Model
 from ..engine.template import OtherConversion
@@ -44,7 +45,6 @@ from ..results.record import Report
 from ..resume.run import SavedRun
 from ..text.selection import Corpus
 from .job import Job, run_job
-from ..engine.conversion import Converted
 
 
 def convert(

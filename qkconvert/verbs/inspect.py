@@ -14,6 +14,7 @@ from ..diagnosis.judging import Judgement
 from ..diagnosis.measurements import TOKENS, Measurements, plain_windows
 from ..engine.cap_sweep import lowest_free_cap, sweep_caps
 from ..engine.measuring import measure_layers
+from ..engine.model import Model
 from ..errors import InputError, machine_failures
 from ..files import MAX_HISTORY_BYTES, read_json, replacing, scratch_folder
 from ..formats.parts import TRAINER_STATE, step_in_name
@@ -25,7 +26,6 @@ from ..output.page import MARKER, render_page
 from ..progress import say
 from ..results.inspection import Inspection, Moment
 from ..text.windows import count_tokens
-from ..engine.model import Model
 
 _MOST_LOG_ENTRIES = 1000
 

@@ -15,9 +15,10 @@ from ..checkpoint.run import Run, SavedStep
 from ..devices import choose_device, plain_torch
 from ..diagnosis.judging import Judgement
 from ..diagnosis.measurements import TOKENS, Measurements, flaw_of
+from ..engine.conversion import Converted
 from ..errors import DamagedState, InputError, NotFinite
 from ..location import Deleted, watching
-from ..options import DataDtype, FitOptions, MaxLogit, RescueOptions
+from ..options import DataDtype, FitOptions, MaxKl, MaxLogit, RescueOptions
 from ..output.destination import check_out
 from ..output.new_run import NewRun
 from ..output.staging import Stage
@@ -33,7 +34,6 @@ from ..resume.rates import peak_rate
 from ..resume.run import ACCEPT_FLAG
 from .convert import Converting
 from .job import run_job
-from ..engine.conversion import Converted
 
 _NOTHING_TO_RESUME = "it holds no training state that fits the whole model, as after save_only_model or with LoRA"
 

@@ -9,11 +9,11 @@ from typing import Any
 from ...errors import InputError
 from ...lazy import Stored, leaves
 from ...location import Location
+from ...records import Record
 from ..distributed import Keys, write_sharded
 from ..format import CannotCarry, Format, ModelTest, OptimizerState, ParamGroup, TrainingState
 from ..pickles.writer import write_pickle
 from .save import FLAT_GROUPS, FLAT_STATE, FSDP_FULL, Save, is_distributed, is_named_model, is_one_ranks, save_files
-from ...records import Record
 
 _SHARDS = ("DTensor", "ShardedTensor")
 _SAVE_WHOLE = (
