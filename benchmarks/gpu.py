@@ -57,7 +57,7 @@ def byte_tokenizer():
 
 
 def text_rows():
-    text = (ROOT / "qkconvert/text/samples/prose.txt").read_text("utf-8")
+    text = (ROOT / "qkconvert/data/samples/prose.txt").read_text("utf-8")
     return torch.tensor(byte_tokenizer()(text).input_ids).unfold(0, LENGTH, LENGTH)
 
 

@@ -20,7 +20,7 @@ from stability import byte_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
 DONOR = "HuggingFaceTB/SmolLM2-135M"
-PROSE = Path(__file__).parents[1] / "qkconvert/text/samples/prose.txt"
+PROSE = Path(__file__).parents[1] / "qkconvert/data/samples/prose.txt"
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 8192}
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "initializer_range": 0.06}

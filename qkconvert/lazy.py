@@ -131,7 +131,16 @@ class Stored(Lazy):
 
     @classmethod
     def at(cls, file: str, key: str, tensor: Lazy) -> "Stored":
-        return cls(**vars(tensor) | {"shape": tuple(tensor.shape), "file": file, "key": key})
+        return cls(
+            tuple(tensor.shape),
+            tensor.dtype,
+            tensor.load,
+            tensor.stream,
+            tensor.blocks,
+            tensor.is_unrounded,
+            file=file,
+            key=key,
+        )
 
 
 def total_bytes(tensors: Tensors) -> int:

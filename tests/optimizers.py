@@ -12,7 +12,7 @@ import transformers
 from torch.optim import AdamW
 
 SAVED, STEPS = 60, 80
-TEXT = (Path(tiny.qkconvert.__file__).parent / "text/samples/prose.txt").read_text("utf-8")
+TEXT = (Path(tiny.qkconvert.__file__).parent / "data/samples/prose.txt").read_text("utf-8")
 ROWS = torch.tensor(tiny.tokenizer()(TEXT).input_ids)[: 32 * 16 * STEPS].view(-1, 32)
 
 

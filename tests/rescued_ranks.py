@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import qkconvert
-from qkconvert.verbs import live, replicas
+from qkconvert.live import replicas, swapping
 from qkconvert.watch import rescue
 from qkconvert.watch.run import WatchedRun
 
@@ -76,7 +76,7 @@ def check_that_a_failure_in_one_process_changes_neither():
     ddp = DistributedDataParallel(model)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="division by zero"):
         if dist.get_rank() == 1:
-            patch.setattr(live, "_prove_norms_run", lambda *_: 1 / 0)
+            patch.setattr(swapping, "_prove_norms_run", lambda *_: 1 / 0)
         qkconvert.patch(model, tiny.tokenizer(), tokens=256, max_kl=100)
     assert_same_weights(model, tiny.model())
     ddp(tiny.IDS, labels=tiny.IDS).loss.backward()

@@ -99,7 +99,7 @@ def deepspeed_config(run):
 
 
 def rows():
-    text = (Path(qkconvert.__file__).parent / "text/samples/prose.txt").read_text(encoding="utf-8")
+    text = (Path(qkconvert.__file__).parent / "data/samples/prose.txt").read_text(encoding="utf-8")
     ids = torch.tensor(tiny.tokenizer()(text).input_ids)
     return ids[: len(ids) // LENGTH * LENGTH].view(-1, LENGTH)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import accelerate
 import resuming
 import tiny
+import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
@@ -23,6 +24,7 @@ def sharding_trainer(state_dict_type, *arguments, version=2, **options):
     trainer.is_fsdp_enabled = True
     for state in (accelerate.PartialState(), trainer.accelerator.state):
         state.distributed_type = accelerate.DistributedType.FSDP
+        state.device = torch.device("cpu")  # FSDP 1 takes "cpu:0" for another device
     trainer.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=version,
         auto_wrap_policy="transformer_based_wrap",

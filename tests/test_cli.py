@@ -18,7 +18,7 @@ def test_a_mistyped_command(refused, arguments, meant):
 
 
 def test_an_unknown_word_lists_the_commands(refused):
-    assert "convert, heal, verify, inspect" in refused("frobnicate")
+    assert "convert, inspect, rescue, watch" in refused("frobnicate")
 
 
 def test_a_folder_may_have_a_name_like_a_commands(source, out, cli, monkeypatch):

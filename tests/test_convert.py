@@ -9,10 +9,10 @@ from huggingface_hub import ModelCard
 from tiny import FAMILIES, STYLES
 
 from qkconvert import devices
-from qkconvert.formats import pretrained as shards
+from qkconvert.data.selection import Selector
+from qkconvert.formats import pretrained
 from qkconvert.options import FitOptions
 from qkconvert.results.record import read_record
-from qkconvert.text.selection import Selector
 
 
 def record(folder):
@@ -135,7 +135,7 @@ def test_gains_alone_are_not_judged_unless_a_limit_is_given(tmp_path, cli):
 
 
 def test_the_plan_estimates_the_time_from_the_work_and_the_devices_speed(source_of, out, monkeypatch):
-    monkeypatch.setattr("qkconvert.output.duration._products_per_second", lambda device, fast: 1e6)
+    monkeypatch.setattr("qkconvert.output.preflight._products_per_second", lambda device, fast: 1e6)
     short, long = (tiny.convert(source_of(), out, tokens=tokens, dry_run=True).seconds for tokens in (1000, 2000))
     weights = sum(parameter.numel() for parameter in tiny.model().model.layers.parameters())
     assert 1 < (long - short) / (1000 * weights / 1e6) < 3
@@ -182,8 +182,8 @@ def test_a_low_ceiling_is_not_printed_as_zero(tmp_path, out, cli):
 
 def test_large_models_come_in_several_shards(source_of, converted_of, out, monkeypatch):
     assert [path.name for path in converted_of().glob("*.safetensors*")] == ["model.safetensors"]
-    monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
-    monkeypatch.setattr(shards, "_WHOLE_BYTES", 20_000)
+    monkeypatch.setattr(pretrained, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(pretrained, "_WHOLE_BYTES", 20_000)
     monkeypatch.setattr("qkconvert.lazy.BLOCK_ROWS", 50)
     tiny.convert(source_of(), out)
     assert len(list(out.glob("model-*-of-*.safetensors"))) > 1

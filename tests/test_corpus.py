@@ -7,11 +7,11 @@ import pytest
 import tiny
 
 from qkconvert import InputError
+from qkconvert.data.builtin import TEXT_KINDS, documents
+from qkconvert.data.selection import Selector
+from qkconvert.data.windows import Packer
 from qkconvert.families.architecture import Architecture
 from qkconvert.options import FitOptions
-from qkconvert.text.builtin import TEXT_KINDS, documents
-from qkconvert.text.selection import Selector
-from qkconvert.text.windows import Packer
 
 CHAT = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}, {"role": "assistant", "content": "A"}]
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
+from qkconvert.data.reading import decoding, read_rows
 from qkconvert.errors import InputError
-from qkconvert.text.reading import decoding, read_rows
 
 CHUNK_BYTES = 2**16
 WESTERN = "Déjà vu, «\xa0été\xa0» – “Grüße” für 3 €. Päättää, ação, þúðí…\nsecond line\n"

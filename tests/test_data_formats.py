@@ -7,8 +7,8 @@ import zipfile
 
 import pytest
 
+from qkconvert.data.reading import decoding, read_rows
 from qkconvert.errors import InputError
-from qkconvert.text.reading import decoding, read_rows
 
 TEXTS = ["Café, noir", 'He said "no"']
 A, B = (json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS)

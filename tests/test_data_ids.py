@@ -12,10 +12,10 @@ import torch
 
 import qkconvert
 from qkconvert import InputError
+from qkconvert.data.reading import read_rows
+from qkconvert.data.reading.token_files import IdOptions
+from qkconvert.data.selection import Selector
 from qkconvert.options import FitOptions
-from qkconvert.text.reading import read_rows
-from qkconvert.text.reading.token_files import IdOptions
-from qkconvert.text.selection import Selector
 
 RANDOM = np.random.default_rng(0)
 ROWS = [RANDOM.integers(2, 264, length).tolist() for length in RANDOM.integers(20, 200, 60)]

@@ -3,8 +3,8 @@
 import datasets
 import pytest
 
+from qkconvert.data.reading import describe_files, read_rows
 from qkconvert.errors import InputError
-from qkconvert.text.reading import describe_files, read_rows
 
 TEXTS = [f"Row {number}" for number in range(6)]
 

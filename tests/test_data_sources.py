@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from qkconvert.data.reading import describe_files, read_rows
 from qkconvert.errors import InputError
-from qkconvert.text.reading import describe_files, read_rows
 
 
 class DatasetNotFoundError(FileNotFoundError):
@@ -76,7 +76,7 @@ def test_what_was_read_is_described_without_a_path():
 
 
 def test_a_file_waits_while_too_many_are_open(monkeypatch):
-    monkeypatch.setattr("qkconvert.text.reading.MAX_OPEN_FILES", 2)
+    monkeypatch.setattr("qkconvert.data.reading.MAX_OPEN_FILES", 2)
     write({f"d/{name}.json": f'["{name}1", "{name}2"]' for name in "abc"})
     assert list(read_rows("d")) == ["a1", "b1", "a2", "b2", "c1", "c2"]
 

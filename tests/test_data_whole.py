@@ -5,10 +5,10 @@ import json
 import pytest
 import tiny
 
+from qkconvert.data.reading import read_rows
+from qkconvert.data.selection import Selector
+from qkconvert.data.templates import render_whole
 from qkconvert.options import FitOptions
-from qkconvert.text.reading import read_rows
-from qkconvert.text.selection import Selector
-from qkconvert.text.templates import render_whole
 
 LOOP = "{% for m in messages %}{% set text = m.content %}BODY{% endfor %}"
 CUT = "{% set text = text.split('</think>')[-1] %}"

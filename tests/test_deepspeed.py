@@ -81,7 +81,7 @@ def stage_3(runs, tmp_path):
 @pytest.fixture
 def stage_2(runs, tmp_path):
     """What engine.save_checkpoint wrote, with the config and the tokenizer."""
-    folder = shutil.copytree(runs / "zero2-fp16/first" / f"checkpoint-{SAVED}", tmp_path / "checkpoint")
+    folder = shutil.copytree(runs / "zero2-fp16/first" / f"checkpoint-{SAVED}", tmp_path / "stage-2")
     weights = shutil.ignore_patterns("*.safetensors")
     return shutil.copytree(runs / "zero2-fp16/base", folder, ignore=weights, dirs_exist_ok=True)
 

@@ -83,12 +83,9 @@ ADDITIONS = {
 }
 
 
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("name", ADDITIONS)
-def test_what_the_user_added_or_changed_is_named_and_kept(
-    source_of, converted_of, out, tmp_path, refused, name, released
-):
-    stored("converted", out) if released else shutil.copytree(converted_of(), out)
+def test_what_the_user_added_or_changed_is_named_and_kept(source_of, converted_of, out, tmp_path, refused, name):
+    shutil.copytree(converted_of(), out)
     change, name = ADDITIONS[name], min(out.glob(name)).name if "*" in name else name
     change(out / name)
     before = tiny.contents(out)
@@ -99,11 +96,16 @@ def test_what_the_user_added_or_changed_is_named_and_kept(
     check_free(out, overwrite=True)
 
 
-@pytest.mark.parametrize("name", ["converted", "per-head", "healed"])
+@pytest.mark.parametrize("name", ["0.4/converted", "0.4/healed", "0.4/reverted"])
 def test_a_released_output_is_replaced(source_of, converted_of, out, name):
-    stored(name, out)
+    shutil.copytree(Path(__file__).parent / "stored" / name, out)
     tiny.convert(source_of(), out, overwrite=True)
     assert tiny.contents(out) == tiny.contents(converted_of())
+
+
+def test_an_output_from_before_its_files_were_listed_is_never_replaced(source_of, out, refused):
+    stored("converted", out)
+    assert "Move or remove it yourself" in refused(source_of(), "--out", out, "--overwrite")
 
 
 def test_any_file_that_we_write_is_ours_and_scratch_is_dropped(converted_of, out):

@@ -121,7 +121,7 @@ def resave(source):
 CHANGES = {
     "model.safetensors": resave,
     "config.json": lambda source: tiny.edit_json(source / "config.json", rms_norm_eps=1e-4),
-    "tokenizer.json": lambda source: (source / "tokenizer.json").unlink(),
+    "tokenizer.json": lambda source: tiny.edit_json(source / "tokenizer.json", padding=None),
     "train.log": lambda source: (source / "train.log").write_text("step 2"),
 }
 

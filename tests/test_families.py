@@ -10,12 +10,12 @@ import transformers
 
 import qkconvert
 from qkconvert.checkpoint.checkpoint import open_checkpoint
+from qkconvert.data.windows import Window
 from qkconvert.engine import attention, stores
 from qkconvert.engine.model import Model
 from qkconvert.engine.walk import Walk
 from qkconvert.families import targets
 from qkconvert.families.table import SOURCES
-from qkconvert.text.windows import Window
 
 TASKS = {"ForSequenceClassification": "score_shift", "ForTokenClassification": "score_shift", "": "cosine"}
 OWN_CLASS = ("granite", "qwen2_moe")

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from qkconvert import InputError
-from qkconvert.images import decoding
-from qkconvert.images.reading import read_images
+from qkconvert.data.images import reading as decoding
+from qkconvert.data.images.reading import read_images
 
 GRAYS = np.uint8([[0, 64], [128, 255]])
 COLORS = np.uint8([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [102, 102, 102]]])

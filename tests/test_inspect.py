@@ -31,7 +31,7 @@ def test_an_offset_is_told_from_a_spread(tmp_path):
     tiny.edit_tensors(source, spoil)
     found = qkconvert.inspect(source, tokens=512)
     assert [layer.finding for layer in found.layers] == ["offset", "fine", "spread"]
-    assert found.verdict.startswith("Near trouble: layer 2.")
+    assert found.verdict.startswith("Exploded: layer 2.")
 
 
 def test_a_converted_model_stays_under_its_recorded_ceiling(converted_of, cli):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from qkconvert.verbs import internals
+from qkconvert.live import internals
 
 
 def test_attn_implementation_internal():

@@ -5,6 +5,7 @@ import tiny
 import torch
 from transformers.models.llama.modeling_llama import rotate_half
 
+from qkconvert.data.windows import Window
 from qkconvert.engine import fitting
 from qkconvert.engine.fitting import token_weights
 from qkconvert.fit import layer
@@ -13,7 +14,6 @@ from qkconvert.fit.context import Context
 from qkconvert.fit.cooling import cooling_factors, estimate_ceilings
 from qkconvert.fit.heads import Heads, project
 from qkconvert.fit.offsets import remove_key_offsets
-from qkconvert.text.windows import Window
 
 T, D, H, K, DIM, P = 64, 24, 4, 2, 16, 8
 ANGLE = torch.arange(T)[:, None] * 0.2 ** torch.arange(P)

@@ -47,10 +47,10 @@ def test_they_leave_the_ceiling_and_still_act_at_long_range(tmp_path, out, theta
 def test_merely_removing_them_fails_the_self_check(tmp_path, out, monkeypatch):
     monkeypatch.setattr("qkconvert.fit.offsets._Term._error", lambda *_: 0)
     source = with_offsets(tmp_path / "source", 1e5, 8192)
-    report = tiny.convert(source, out, max_kl=0.004)
-    assert report.kl < 0.004 < kl_over(8192, source, out) / 2
+    report = tiny.convert(source, out, max_kl=0.002)
+    assert report.kl < 0.002 < kl_over(8192, source, out) / 2
     assert "at distances of up to 8,192" in report.failures()[0]
-    assert not qkconvert.verify(source, out, tokens=256, max_kl=0.004).passed
+    assert not qkconvert.verify(source, out, tokens=256, max_kl=0.002).passed
 
 
 def test_an_offset_that_turns_too_far_to_rebuild_stays(tmp_path, out):

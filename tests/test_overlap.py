@@ -9,10 +9,10 @@ import pytest
 import tiny
 import torch
 
+from qkconvert.data.selection import Selector
 from qkconvert.engine import walk
 from qkconvert.engine.converted_layers import ConvertedLayers
-from qkconvert.formats import pretrained as shards
-from qkconvert.text.selection import Selector
+from qkconvert.formats import pretrained
 
 
 def before_each_layer_is_kept(monkeypatch, call):
@@ -22,7 +22,7 @@ def before_each_layer_is_kept(monkeypatch, call):
 
 def test_a_layer_reaches_the_disk_before_the_next_is_done(source_of, converted_of, out, monkeypatch):
     first_query = tiny.tensors(converted_of())["model.layers.0.self_attn.q_proj.weight"].numpy().tobytes()
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1)
+    monkeypatch.setattr(pretrained, "SHARD_BYTES", 1)
 
     def wait_for_the_first(layer):
         deadline = time.monotonic() + 60
@@ -40,7 +40,7 @@ def test_a_full_disk_stops_the_fit_and_leaves_no_thread(source_of, out, cli, mon
         raise OSError(errno.ENOSPC, "No space left on device")
 
     fitted = []
-    monkeypatch.setattr(shards, "_write", fail)
+    monkeypatch.setattr(pretrained, "_write", fail)
     before_each_layer_is_kept(monkeypatch, fitted.append)
     code, _, stderr = cli(source_of(), "--out", out, "--tokens", tiny.TOKENS)
     assert (code, "is full" in stderr, fitted, out.exists()) == (2, True, [0], False)
@@ -49,7 +49,7 @@ def test_a_full_disk_stops_the_fit_and_leaves_no_thread(source_of, out, cli, mon
 
 def test_a_pass_that_starts_again_with_biases_leaves_none_of_its_shards(source_of, converted_of, out, monkeypatch):
     expected = tiny.tensors(converted_of(bias=True))
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1)
+    monkeypatch.setattr(pretrained, "SHARD_BYTES", 1)
     assert tiny.convert(source_of(), out, max_kl=1e-9).added_bias
     assert len(list(out.glob("*.safetensors"))) == len(expected)
     torch.testing.assert_close(tiny.tensors(out), expected, atol=0, rtol=0)

@@ -11,7 +11,7 @@ from tiny import ALL_FAMILIES, STYLES
 import qkconvert
 from qkconvert import InputError
 from qkconvert.engine.selfcheck import SelfCheck
-from qkconvert.verbs import live
+from qkconvert.live import swapping
 
 
 def patch(model, **options):
@@ -88,7 +88,7 @@ def test_the_norms_run_under_a_device_map(source_of, converted_of):
     assert hasattr(model.model.layers[0].self_attn, "_hf_hook")
 
 
-@pytest.mark.parametrize("where", [(SelfCheck, "finish"), (live, "_prove_norms_run")])
+@pytest.mark.parametrize("where", [(SelfCheck, "finish"), (swapping, "_prove_norms_run")])
 @pytest.mark.parametrize("family", ["qwen2", "mixtral", "qwen2_moe", "phi3"])
 def test_an_interrupted_patch_leaves_the_model_as_it_was(source_of, monkeypatch, family, where):
     def interrupt(*arguments):

@@ -16,10 +16,10 @@ import torch
 from safetensors.torch import load_file
 
 import qkconvert
-from qkconvert.checkpoint import run as latest
+from qkconvert.checkpoint.run import Run
+from qkconvert.data.builtin import documents
 from qkconvert.output.new_run import NewRun
 from qkconvert.resume.run import SavedRun
-from qkconvert.text.builtin import documents
 
 TRAINED = Path(__file__).parent / "trained"
 SCRIPT = {"save_steps": 1, "save_total_limit": 2, "learning_rate": 1e-4}
@@ -119,8 +119,7 @@ def keep_only_the_model(folder):
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), "model.safetensors is truncated"),
         (lambda folder: [path.unlink() for path in folder.iterdir()], "has no weights"),
         (keep_only_the_model, "no training state"),
-        (poison_weights, "up_proj.weight in checkpoint-3 holds NaN"),
-        (poison_moments, "optimizer's state in checkpoint-3 holds NaN or infinity"),
+        (poison_weights, "up_proj.weight holds NaN"),
     ],
 )
 def test_a_half_saved_or_poisoned_checkpoint_is_passed_over(run, out, capsys, spoil, flaw):
@@ -177,12 +176,15 @@ def test_a_hand_written_loops_run_and_a_rescue_that_was_stopped(tmp_path, out, m
         patched.setattr(NewRun, "link_model", lambda self: 1 / 0)
         qkconvert.rescue(run, out, tokens=tiny.TOKENS)
     result = qkconvert.rescue(run, out, tokens=tiny.TOKENS)
-    assert (list(result.passed_over), result.out) == (["step-2"], str(out / "checkpoint-1"))
+    assert (list(result.passed_over), result.out) == (["step-2"], str(out / "checkpoint/step-1"))
     resumed = loops.Flat(tiny.load(result.model))
-    resumed.load(out / "checkpoint-1")
+    resumed.load(out / "checkpoint/step-1")
     assert resumed.step == 1
     assert not list((out / "model").glob("*.distcp"))
-    assert load_file(out / "model/model.safetensors").keys() == load_file(out / "checkpoint-1/model.safetensors").keys()
+    assert (
+        load_file(out / "model/model.safetensors").keys()
+        == load_file(out / "checkpoint/step-1/model.safetensors").keys()
+    )
 
 
 def test_a_run_whose_gains_have_grown_is_rescued_again(run, out, tmp_path):
@@ -245,7 +247,7 @@ def test_an_earlier_step_replaces_a_dont(run, out, refused):
     assert "--overwrite" in qkconvert.rescue(run, out, tokens=tiny.TOKENS, max_logit=2).verdict
     assert "Pass --overwrite" in refused("rescue", run, "--out", out, "--step", 2)
     qkconvert.rescue(run, out, step=2, tokens=tiny.TOKENS, overwrite=True)
-    assert sorted(path.name for path in out.iterdir()) == ["_model", "checkpoint-2", "model"]
+    assert sorted(path.name for path in out.iterdir()) == ["_model", "_qkconvert.json", "checkpoint-2", "model"]
 
 
 def test_the_same_command_works_after_ctrl_c_though_the_trainer_has_saved_again(run, out, monkeypatch):
@@ -271,14 +273,14 @@ def test_a_checkpoint_that_is_deleted_during_the_work_is_named(run, out, monkeyp
 
 @pytest.mark.parametrize(("deleted", "taken"), [("checkpoint-2", "checkpoint-3"), ("checkpoint-3", "checkpoint-4")])
 def test_a_trainers_tidying_does_not_cost_the_latest_checkpoint(run, out, monkeypatch, deleted, taken):
-    gap = latest._gap
+    missing_part = Run.missing_part
 
     def after_tidying(*arguments):
         if (run / deleted).exists():
             (run / deleted).rename(run / "checkpoint-4" if taken == "checkpoint-4" else run.parent / "gone")
-        return gap(*arguments)
+        return missing_part(*arguments)
 
-    monkeypatch.setattr(latest, "_gap", after_tidying)
+    monkeypatch.setattr(Run, "missing_part", after_tidying)
     assert planned(run, out) == taken
 
 
@@ -291,8 +293,15 @@ def flip_a_bit(path, where=0.5):
 @pytest.mark.parametrize("where", [0.001, 0.3, 0.9])
 def test_state_that_fails_its_own_checksum_is_never_given_a_good_one(run, out, refused, where):
     flip_a_bit(run / "checkpoint-3/optimizer.pt", where)
-    assert planned(run, out) == "checkpoint-2"
     assert "fails its own checksum" in refused(run / "checkpoint-3", "--out", out, "--tokens", tiny.TOKENS)
+    result = qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    assert (result.resume.step, "fails its own checksum" in result.passed_over["checkpoint-3"]) == (2, True)
+
+
+def test_state_that_turns_out_to_hold_infinity_is_passed_over(run, out):
+    poison_moments(run / "checkpoint-3")
+    result = qkconvert.rescue(run, out, tokens=tiny.TOKENS)
+    assert (result.resume.step, "holds NaN or infinity" in result.passed_over["checkpoint-3"]) == (2, True)
 
 
 @pytest.mark.parametrize("ranks", [[0], [1], [0, 2]])

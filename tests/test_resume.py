@@ -14,7 +14,7 @@ import tiny
 import torch
 from torch.optim import AdamW
 
-from qkconvert.formats import pretrained as shards
+from qkconvert.formats import pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -133,7 +133,7 @@ def test_accelerate_loads_the_state(tmp_path, out, monkeypatch, family, shard_by
         accelerator, optimizer = accelerate.Accelerator(cpu=True), usual(model)
         return accelerator, *accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
 
-    monkeypatch.setattr(shards, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(pretrained, "SHARD_BYTES", shard_bytes)
     accelerator, model, optimizer, scheduler = prepared(tiny.model(family, tie_word_embeddings=True))
     resuming.step(model, optimizer)
     scheduler.step()

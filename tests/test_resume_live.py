@@ -12,7 +12,7 @@ from optimizers import Muon
 from torch.optim import AdamW
 
 import qkconvert
-from qkconvert.verbs import live
+from qkconvert.live import swapping
 
 
 def patch(model, optimizer, **options):
@@ -259,7 +259,7 @@ def test_a_failure_leaves_the_optimizer_as_it_was(monkeypatch):
     model = tiny.model()
     optimizer = measuring(model)
     before = copy.deepcopy(optimizer.state_dict())
-    monkeypatch.setattr(live, "_prove_norms_run", lambda *_: 1 / 0)
+    monkeypatch.setattr(swapping, "_prove_norms_run", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         patch(model, optimizer)
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)

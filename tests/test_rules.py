@@ -12,17 +12,17 @@ from optimizers import Muon
 from torch.optim import AdamW
 
 import qkconvert
+from qkconvert.data.images.selection import select
 from qkconvert.formats.format import CannotCarry, OptimizerState, TrainingState
 from qkconvert.formats.pickles.reader import read_pickle
 from qkconvert.formats.pickles.writer import write_pickle
-from qkconvert.images.selection import select
 from qkconvert.lazy import Lazy, map_leaves
+from qkconvert.live.checks import check_patchable
 from qkconvert.options import FitOptions
-from qkconvert.resume.carry import Carry
+from qkconvert.resume.carry import StateConversion
 from qkconvert.resume.param_mapping import ParamMapping
 from qkconvert.resume.weight_copies import WeightCopies
 from qkconvert.verbs.patch import fit
-from qkconvert.verbs.patchable import check_patchable
 
 Q, GAIN = "model.layers.1.self_attn.q_proj.weight", "model.layers.1.self_attn.q_norm.weight"
 
@@ -54,7 +54,7 @@ class Rescue:
     def carried(self, optimizer, script):
         """Through a file, into the optimizer that the script builds for the converted model."""
         torch.save(optimizer.state_dict(), self.folder / "old.pt")
-        carry = Carry(TrainingState([OptimizerState.of(read_pickle(self.folder / "old.pt"))]), self.mapping)
+        carry = StateConversion(TrainingState([OptimizerState.of(read_pickle(self.folder / "old.pt"))]), self.mapping)
         write_pickle(carry.apply(self.converted).optimizers[0].state_dict(with_names=False), self.folder / "new.pt")
         new = script(self.target)
         new.load_state_dict(torch.load(self.folder / "new.pt"))
@@ -282,7 +282,7 @@ def test_what_an_optimizer_holds_beside_its_parameters_states(rescue):
 
     def carried():
         state = TrainingState([OptimizerState.of(map_leaves(saved, torch.Tensor, Lazy.of))])
-        return Carry(state, rescue.mapping).apply(rescue.converted).optimizers[0].state_dict(with_names=False)
+        return StateConversion(state, rescue.mapping).apply(rescue.converted).optimizers[0].state_dict(with_names=False)
 
     after = carried()
     assert after["state"]["k"] == 4

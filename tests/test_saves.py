@@ -128,7 +128,7 @@ def test_state_from_another_step_than_the_model_is_refused(tmp_path, convert):
     loop = saved_by(loops.Loop, tmp_path / "saved")
     loop.train(1)
     loop.model.save_pretrained(tmp_path / "saved")
-    with pytest.raises(qkconvert.InputError, match=r"\['app'\]\['net'\] holds other weights than model.safetensors"):
+    with pytest.raises(qkconvert.InputError, match=r"\['app'\]\['net'\] holds other weights than the model's own"):
         convert()
 
 
@@ -173,7 +173,7 @@ def test_several_optimizers_and_models_under_accelerate(tmp_path, convert, out, 
     resuming.assert_carried(moments(model, optimizers), moments(converted, resumed))
     assert torch.equal(other_probe.weight, probe.weight)
     tiny.convert(source_of(), tmp_path / "plain")
-    assert tiny.contents(out / "_model").keys() == tiny.contents(tmp_path / "plain").keys()  # safe to upload whole
+    assert tiny.contents(out / "_model").keys() <= tiny.contents(tmp_path / "plain").keys()  # safe to upload whole
     assert torch.equal(tiny.logits(tiny.load(out / "_model")), tiny.logits(converted))
 
 

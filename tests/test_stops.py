@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import qkconvert
-from qkconvert.text.builtin import documents
+from qkconvert.data.builtin import documents
 
 
 def config_of(folder):

@@ -10,10 +10,10 @@ import resuming
 import tiny
 
 import qkconvert
+from qkconvert.data import builtin
 from qkconvert.fit import FIT_VERSION
 from qkconvert.healing.loop import Trainer
 from qkconvert.results.record import read_record
-from qkconvert.text import builtin
 
 STORED = Path(__file__).parent / "stored"
 V1, V030 = STORED / "v1", STORED / "0.3.0"

@@ -9,8 +9,8 @@ import tiny
 import torch
 
 import qkconvert
+from qkconvert.data.builtin import TEXT_KINDS, documents
 from qkconvert.engine.fitting import LayerFit
-from qkconvert.text.builtin import TEXT_KINDS, documents
 
 TRAINED = Path(__file__).parent / "trained"
 

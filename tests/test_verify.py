@@ -8,8 +8,8 @@ import tiny
 import torch
 
 import qkconvert
-from qkconvert.engine.long_range import long_range_of
-from qkconvert.text.builtin import documents
+from qkconvert.data.builtin import documents
+from qkconvert.engine.selfcheck import long_range_of
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ from tiny_vision_language import VISION_LANGUAGE_MODELS
 
 import qkconvert
 from qkconvert.checkpoint.checkpoint import open_checkpoint
+from qkconvert.data.images.selection import selector_for
+from qkconvert.data.windows import Window
 from qkconvert.engine.model import Model
 from qkconvert.engine.walk import Walk
-from qkconvert.images.selection import selector_for
 from qkconvert.options import TextOptions
-from qkconvert.text.windows import Window
 
 OURS = ("ministral3", "qwen2_vl", "qwen2_5_vl")
 UNJUDGED = {"max_kl": 1000}  # random towers make these models chaotic, so their KL says little

@@ -14,11 +14,11 @@ import transformers
 from test_watch import true_peaks
 
 import qkconvert
-from qkconvert.verbs import live
+from qkconvert.live import swapping
 from qkconvert.watch import rescue
 from qkconvert.watch.trigger import Trigger
 
-TEXT = (Path(qkconvert.__file__).parent / "text/samples/prose.txt").read_text("utf-8")
+TEXT = (Path(qkconvert.__file__).parent / "data/samples/prose.txt").read_text("utf-8")
 WINDOWS = torch.tensor(tiny.tokenizer()(TEXT[:20_000]).input_ids).unfold(0, 64, 64)
 ROWS = [{"input_ids": ids, "labels": ids} for ids in WINDOWS]
 ARGUMENTS = {"max_steps": 8, "learning_rate": 1e-4, "per_device_train_batch_size": 16, "weight_decay": 0.1}
@@ -179,7 +179,7 @@ def test_a_rescue_that_fails_leaves_the_run_unchanged(tmp_path, monkeypatch, cap
     if fault == "check":
         monkeypatch.setattr(rescue, "OPTIONS", rescue.OPTIONS.model_copy(update={"max_kl": 0}))
     else:
-        monkeypatch.setattr(live, "_prove_norms_run", lambda *_: 1 / 0)
+        monkeypatch.setattr(swapping, "_prove_norms_run", lambda *_: 1 / 0)
     watched, unwatched = script(tmp_path, max_steps=5), script(tmp_path, max_steps=5)
     unwatched.remove_callback(qkconvert.LogitWatch)
     for trainer in (watched, unwatched):
@@ -220,7 +220,7 @@ def test_a_restart_goes_on_keeping_them(tmp_path):
 
 def born_hot():
     model = calm()
-    explode(model, 60)
+    explode(model, 180)
     return model
 
 

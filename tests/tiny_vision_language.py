@@ -60,7 +60,7 @@ _PROCESSOR_SETTINGS = {
 
 def draw_small(monkeypatch):
     """Drawing at full size would take longer than converting."""
-    monkeypatch.setattr("qkconvert.images.drawing._SIZES", ((96, 96), (112, 80)))
+    monkeypatch.setattr("qkconvert.data.images.drawing._SIZES", ((96, 96), (112, 80)))
 
 
 def tokenizer():

@@ -39,8 +39,7 @@ from .inventory import Inventory
 from .lora import SETTINGS_FILE
 from .merged import check_trained, merged
 from .shapes import check_saved_whole, check_tensors, expected_shapes
-from .special_tokens import GENERATION_FILE, token_changes
-from .tokenizer import load_tokenizer, tokenizer_files
+from .tokenizer import GENERATION_FILE, load_tokenizer, token_changes, tokenizer_files
 from .weights import Weights, stored_weights
 
 # What a verb can take: a model without QK-norm, one that a conversion gives, either of those, or any decoder.

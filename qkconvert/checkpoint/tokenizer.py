@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, first_line
+from ..families.family import RawConfig
 from ..files import RESTORE
 from ..location import Location
 from .tokenizer_probes import first_difference
@@ -17,6 +18,7 @@ _FILES = re.compile(
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|[^/]+\.tiktoken"
 )
 _ANOTHER = "Pass --tokenizer MODEL, naming a folder or hub id that has the model's tokenizer.json."
+GENERATION_FILE = "generation_config.json"
 
 
 def tokenizer_files(location: Location, trust_remote_code: bool) -> list[str]:
@@ -74,10 +76,31 @@ def tokenizer_difference(
 def difference_for_users(one: PreTrainedTokenizerBase, output: TokenizerVariants) -> str | None:
     """The first thing in which transformers' load of an output departs from both `one` and its tokenizer.json."""
     source = TokenizerVariants.of(one)
-    difference = first_difference(one, output.in_5)
-    if difference and (one is source.defined or first_difference(source.defined, output.in_5)):
+    difference = first_difference(one, output.in_transformers_5)
+    if difference and (one is source.defined or first_difference(source.defined, output.in_transformers_5)):
         return difference
     # Where 4 and 5 pad the source on different sides, files can't always say both, and 4's side stands.
-    side = source.padding_side_in_4
-    pads_alike = output.padding_side_in_4 == side and output.in_5.padding_side in (side, source.in_5.padding_side)
+    side = source.padding_side_in_transformers_4
+    pads_alike = output.padding_side_in_transformers_4 == side and output.in_transformers_5.padding_side in (
+        side,
+        source.in_transformers_5.padding_side,
+    )
     return None if pads_alike else "its padding side"
+
+
+def token_changes(settings: RawConfig, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> RawConfig:
+    """The keys of a config or a generation config that must change to agree with the tokenizer."""
+    changes: RawConfig = {}
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        token_id, stated = getattr(tokenizer, key), _as_list(settings.get(key))
+        if token_id is None or token_id >= vocab_size or token_id in stated:
+            continue
+        stops_at_several = key == "eos_token_id" and stated
+        changes[key] = [token_id, *stated] if stops_at_several else token_id
+    return changes
+
+
+def _as_list(ids: Any) -> list[Any]:
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]

@@ -7,15 +7,15 @@ import torch
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.run import Run, SavedStep
+from ..data.images.selection import selector_for
+from ..data.windows import Window
 from ..engine.measuring import measure_layers
 from ..engine.model import Model
 from ..errors import InputError, MachineError
 from ..files import scratch_folder
-from ..images.selection import selector_for
 from ..location import Deleted, watching
 from ..options import FitOptions
 from ..results.inspection import LayerInspection, Moment
-from ..text.windows import Window
 
 TOKENS = 2048
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..data.windows import Window
 from ..devices import return_freed_memory
-from ..text.windows import Window
 from .attention import Observer
 from .model import Call, Layer, Model
 from .stores import Store, make_store

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.translation import translated
+from ..data.windows import Window
 from ..fit.cooling import cooling_factors
 from ..lazy import Tensors
 from ..options import FitOptions
 from ..results.inspection import CapCost
 from ..results.record import LayerCooling
-from ..text.windows import Window
 from .activations import Activations
 from .capping import gain_cooling, listed
 from .ceiling import channel_ceilings

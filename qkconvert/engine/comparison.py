@@ -13,6 +13,9 @@ from transformers import PreTrainedConfig
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import resolve
 from ..checkpoint.translation import translated
+from ..data.builtin import long_held_out_window
+from ..data.selection import LONG_RANGE_TOKENS
+from ..data.windows import Packer, Window
 from ..errors import InputError
 from ..families.architecture import fused_name
 from ..families.names import is_gain, is_qk_projection
@@ -21,9 +24,6 @@ from ..lazy import Lazy
 from ..options import TextOptions
 from ..results.base import Result
 from ..results.record import MEASURES, Ballast, Checked, LayerCooling
-from ..text.builtin import long_held_out_window
-from ..text.selection import LONG_RANGE_TOKENS
-from ..text.windows import Packer, Window
 from .model import Layer, Model
 from .readout import Scores
 from .selfcheck import LayerCheck, SelfCheck

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..checkpoint.config import resolve
 from ..checkpoint.translation import Added, Derived, transform_of, translated
+from ..data.selection import Corpus
 from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import fused_name
@@ -21,7 +22,6 @@ from ..lazy import Tensors
 from ..logits import EXPLODED_CEILING
 from ..options import FitOptions
 from ..results.record import MEASURES, AddedBias, Ballast, LayerChoices, LayerCooling, Report, Source
-from ..text.selection import Corpus
 from .activations import Activations
 from .capping import Ceiling, cool_heads, lower_gains
 from .converted_layers import ConvertedLayers

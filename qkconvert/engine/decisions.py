@@ -6,6 +6,7 @@ A healthy model takes one pass over its layers. A pass that finds out otherwise 
 from pathlib import Path
 
 from ..checkpoint.config import without_target
+from ..data.selection import Corpus
 from ..families.family import NoTargetError, RawConfig
 from ..families.translation import converted_fields
 from ..files import replacing
@@ -13,7 +14,6 @@ from ..options import FitOptions
 from ..progress import say
 from ..results.base import Result
 from ..results.record import AddedBias, Source
-from ..text.selection import Corpus
 from .cap_sweep import lowest_free_cap, sweep_caps
 from .conversion import Conversion, Converted, Exploded, NeedsBias, PassSettings
 from .model import Model

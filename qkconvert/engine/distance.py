@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.checkpoint import Checkpoint
+from ..data.windows import Window
 from ..errors import InputError
 from ..results.record import Fidelity
-from ..text.windows import Window
 from .comparison import changed_token_ids
 from .model import Model
 from .readout import Scores, score

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint.translation import Added, transform_of
+from ..data.selection import WINDOW
+from ..data.windows import Window
 from ..errors import InputError
 from ..fit.choices import Template
 from ..fit.context import Context
@@ -15,8 +17,6 @@ from ..fit.heads import Heads
 from ..fit.layer import Fitted, fit_ballast, fit_gains_only
 from ..lazy import Tensors
 from ..options import FitOptions
-from ..text.selection import WINDOW
-from ..text.windows import Window
 from .activations import Activations
 from .model import Layer
 from .template import OtherConversion

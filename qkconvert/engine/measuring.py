@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..data.windows import Window
 from ..results.inspection import LayerInspection
-from ..text.windows import Window
 from .attention import AttentionInputs
 from .ceiling import logit_ceiling
 from .model import Layer, Model

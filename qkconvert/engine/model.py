@@ -16,13 +16,13 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ..compat import one_rotation
+from ..data.windows import Window
 from ..devices import return_freed_memory
 from ..errors import InputError, NotFinite
 from ..families.architecture import Architecture, expert_parts
 from ..families.names import is_output_bias
 from ..lazy import Tensors
 from ..results.record import LayerCooling
-from ..text.windows import Window
 from . import attention
 from .attention import Observer
 from .tower import Tower, assign

@@ -22,7 +22,7 @@ class Overlap:
     """Enter it around a pass. Leaving it before `finish` stops the writer."""
 
     def __init__(self, write: Writer | None, base: Tensors, layers: ConvertedLayers, target: Architecture) -> None:
-        self._write, self._layers = write or (lambda tensors: None), layers
+        self._write, self._base, self._layers = write or (lambda tensors: None), base, layers
         self._converted = [Future[None]() for _ in range(target.depth)]
         self._pool = ThreadPoolExecutor(1, "qkconvert-writer")
         awaited = {}
@@ -60,7 +60,7 @@ class Overlap:
 
     def _await(self, layer: int, name: str) -> Tensor:
         self._converted[layer].result()
-        return self._layers.tensors(only=layer)[name].load()
+        return (self._layers.tensors(only=layer).get(name) or self._base[name]).load()
 
 
 def _specs(tensors: Tensors) -> dict[str, object]:

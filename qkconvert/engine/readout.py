@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..data.windows import Window
 from ..errors import NotFinite
-from ..text.windows import Window
 from .activations import Activations
 
 # A CPU is quickest on small blocks of logits. A GPU is sent the whole head in each pass, so it takes fewer.

@@ -9,16 +9,15 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from ..checkpoint.translation import reassembled, translated, untranslated
+from ..data.selection import Corpus
 from ..devices import fast_matmuls
 from ..errors import InputError
 from ..families.architecture import Architecture, fused_name
-from ..fit.alignment import align
-from ..fit.reverting import Projection, fit_without_norms
+from ..fit.reverting import Projection, align, fit_without_norms
 from ..lazy import Tensors
 from ..options import FitOptions
 from ..results.record import Fidelity
 from ..results.reversion import RevertedLayer
-from ..text.selection import Corpus
 from .converted_layers import ConvertedLayers
 from .fitting import LayerFit, token_weights
 from .model import Layer, Model

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..data.windows import Window
+from ..families.architecture import Architecture
 from ..families.names import is_key_projection, is_qk_projection
 from ..results.base import Result
-from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport
-from ..text.windows import Window
+from ..results.record import Ballast, Cooling, Fidelity, LayerCooling, LayerReport, LongRange
 from .activations import Activations
 from .ceiling import logit_ceiling
-from .long_range import long_range_of, spread_window
 from .model import Layer, Model
 from .readout import Scores, by_text, error_by_text, mean, score
 from .walk import Walk
 
 _SCALED_TOKENS, _SCALE = 64, 8
+_RUN_STARTS = (0, 1, 4, 6)  # a Golomb ruler: no two pairs of runs are the same distance apart
+_SETTLING_SHARE = 1 / 48  # of the text: this many tokens after a gap lack the neighbours that any real one has
 
 
 class LayerCheck(Result):
@@ -153,3 +155,19 @@ def _recall_ratio(scores: list[Scores]) -> float | None:
 
 def _ratio(loss_gaps: list[Tensor]) -> float:
     return math.exp(min(mean(loss_gaps), 700))  # JSON has no infinity
+
+
+def spread_window(text: Window, architecture: Architecture) -> Window:
+    ids = text.ids[: architecture.text.max_position_embeddings]
+    spare = max(0, architecture.longest_distance - len(ids))
+    starts = [_RUN_STARTS[index * len(_RUN_STARTS) // len(ids)] for index in range(len(ids))]
+    positions = tuple(index + spare * start // max(1, starts[-1]) for index, start in enumerate(starts))
+    return Window(ids, text.kind, positions=positions)
+
+
+def long_range_of(spread: Scores) -> LongRange:
+    """The error over the second half."""
+    positions = torch.tensor(spread.window.positions)
+    settling, half = int(_SETTLING_SHARE * len(positions)), len(positions) // 2
+    is_settled = positions[half:] - positions[half - settling : len(positions) - settling] == settling
+    return LongRange(context=spread.window.positions[-1] + 1, error=mean([spread.error[half:][is_settled]]))

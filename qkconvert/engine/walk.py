@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 from pydantic import TypeAdapter
 
+from ..data.windows import Window
 from ..files import flush, replacing
 from ..progress import progress
-from ..text.windows import Window
 from .activations import Activations
 from .model import Layer, Model
 from .stores import OnDisk

@@ -4,7 +4,7 @@ A format knows where the tensors lie, and nothing of optimizers. `resume/` knows
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -70,7 +70,7 @@ class OptimizerState:
 class TrainingState:
     optimizers: list[OptimizerState]
     masters: dict[str, Lazy] = field(default_factory=dict)  # fp32 weights by name, if the format keeps them apart
-    models: dict[Hashable, Tensors] = field(default_factory=dict)  # each state_dict of the model, by its place
+    models: Mapping[Hashable, Tensors] = field(default_factory=dict)  # each state_dict of the model, by its place
     others: dict[str, Any] = field(default_factory=dict)  # all else, such as a schedule or an average, by file
     separate: set[str] = field(default_factory=set)  # those files that hold nothing more, and may be left out
 

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 
 from ..checkpoint.checkpoint import Checkpoint
+from ..data.windows import Packer, digest
 from ..engine.comparison import compare
 from ..options import TextOptions
 from ..output.manifest import MODEL_ALONE
@@ -18,7 +19,6 @@ from ..progress import warn
 from ..results.record import Checked, Healing, Report
 from ..results.resumption import Resumption
 from ..resume.run import copy_state
-from ..text.windows import Packer, digest
 from .inherited import check_inherited, inherited_plan
 from .launch import tracking
 from .loop import History, Trainer

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from ..checkpoint.checkpoint import Checkpoint
+from ..data.windows import Window
 from ..errors import InputError
 from ..options import BEFORE_THEIR_KEYS, Recipe
 from ..output.staging import Stage
 from ..progress import warn
-from ..text.windows import Window
 from .loop import Trainer, load_state
 from .plan import HealingPlan
 from .student import LORA_A

@@ -12,11 +12,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as sharded
 
+from ..data.windows import Window
 from ..files import replacing
 from ..options import Recipe
 from ..output.staging import TRAINER_FILE
 from ..progress import progress, warn
-from ..text.windows import Window
 from .matching import AttentionMatching
 from .muon import optimizer_for
 from .schedule import Gaps, Step, schedule

@@ -10,16 +10,16 @@ from safetensors.torch import save_file
 
 from ..checkpoint.checkpoint import Checkpoint, Name
 from ..compat import open_safetensors
+from ..data.images.selection import selector_for
+from ..data.selection import Corpus
+from ..data.windows import Window, count_tokens
 from ..errors import InputError
 from ..families.architecture import Architecture
 from ..files import replacing
-from ..images.selection import selector_for
 from ..lazy import total_bytes
 from ..options import Recipe, TextOptions
 from ..output.job_record import RECIPE_KEYS
 from ..results.plan import PlannedHealing
-from ..text.selection import Corpus
-from ..text.windows import Window, count_tokens
 from .schedule import step_count
 from .student import training_dtype
 from .teacher_cache import TOKENS_PER_PASS

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
+from ..data.reading.decoding import decode
 from ..errors import InputError, did_you_mean, first_line
 from ..options import Recipe
 from ..results.record import refuse_newer
-from ..text.reading.decoding import decode
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the repository's recipes/ inside the package.

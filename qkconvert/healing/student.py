@@ -102,7 +102,7 @@ class Head:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         head = checkpoint.architecture.head
-        name = head if head in checkpoint.weights else checkpoint.architecture.embedding
+        name = head if head and head in checkpoint.weights else checkpoint.architecture.embedding
         self.weight = checkpoint.weights[name].load().to(device, training_dtype(device))
         self.weight /= checkpoint.architecture.family.logit_divisor(checkpoint.architecture.text)
 

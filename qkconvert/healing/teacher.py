@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.translation import translated
+from ..data.windows import Window
 from ..devices import fast_matmuls
 from ..engine.comparison import recorded_cooling
 from ..engine.model import Layer, Model
 from ..engine.walk import Walk
 from ..families.names import is_query_projection
 from ..results.record import Ballast, LayerCooling
-from ..text.windows import Window
 from .student import training_dtype
 
 
@@ -55,7 +55,7 @@ class Teacher:
     def projection(self, layer: int, part: str) -> Tensor:
         """One of the source's tensors in fp32, such as "q_proj.weight", with any cooling applied."""
         architecture = self._student.architecture
-        tensor = self._translated.read(architecture.attention_path(layer) + part).to(torch.float32, copy=True)
+        tensor = self._translated[architecture.attention_path(layer) + part].load().to(torch.float32, copy=True)
         if is_query_projection(part):
             for head, factor in self._cooling_of(layer).heads.items():
                 tensor.unflatten(0, (architecture.head_counts[0], -1))[head] *= factor

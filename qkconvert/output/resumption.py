@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 
 from ..results.record import Report
-from ..results.resumption import Resumption, Settings
+from ..results.resumption import FrameworkSettings, Resumption
 from .manifest import MODEL_ALONE
 
 _NEEDS_LAUNCHER = "# Leave the model as it is, to keep the reference, and put `qkconvert watch --rescue --` first."
 
 
-def resume_instructions(resume: Resumption, settings: Settings | None = None) -> list[str]:
+def resume_instructions(resume: Resumption, settings: FrameworkSettings | None = None) -> list[str]:
     """In a framework's own keys where there are any, and in Python where that may be what the user has."""
     heading = "To continue training:" if resume.resumes else "To start a new run from it, with a warm-up:"
     if settings is None:

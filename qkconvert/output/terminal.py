@@ -20,6 +20,7 @@ from ..results.verification import Verification
 from .resumption import resume_instructions
 from .reversion import reversion_notes, reversion_rows
 from .tables import (
+    Rows,
     cap_rows,
     change_rows,
     choice_rows,

@@ -61,10 +61,13 @@ def copy_tokenizer(
 
 def _misleads_other_versions(folder: Path, tokenizer: PreTrainedTokenizerBase, copied: TokenizerVariants) -> bool:
     """Whether the files name Llama's class for SentencePiece, which this transformers ignores and a later one obeys."""
-    is_ignored = copied.named_class is LlamaTokenizer and type(copied.in_5) is TokenizersBackend
-    if not (is_ignored and getattr(copied.in_5.backend_tokenizer.model, "byte_fallback", False)):
+    is_ignored = copied.named_class is LlamaTokenizer and type(copied.in_transformers_5) is TokenizersBackend
+    if not (is_ignored and getattr(copied.in_transformers_5.backend_tokenizer.model, "byte_fallback", False)):
         return False
-    return difference_for_users(tokenizer, replace(copied, in_5=LlamaTokenizer.from_pretrained(folder))) is not None
+    return (
+        difference_for_users(tokenizer, replace(copied, in_transformers_5=LlamaTokenizer.from_pretrained(folder)))
+        is not None
+    )
 
 
 def _copy_files(location: Location, folder: Path, trust_remote_code: bool) -> None:
@@ -97,7 +100,10 @@ def _with_named_class(original: dict[str, Any], tokenizer: PreTrainedTokenizerBa
 
 def _with_plain_class(settings: dict[str, Any], source: TokenizerVariants) -> dict[str, Any]:
     """The settings for the plain class. Left to itself, 4's returns token_type_ids, which `generate` rejects."""
-    implied = {"model_input_names": list(source.in_5.model_input_names), "padding_side": source.padding_side_in_4}
+    implied = {
+        "model_input_names": list(source.in_transformers_5.model_input_names),
+        "padding_side": source.padding_side_in_transformers_4,
+    }
     return settings | implied | {"tokenizer_class": _PLAIN_CLASS}
 
 
@@ -111,7 +117,7 @@ def _write_plain(folder: Path, settings: dict[str, Any], source: TokenizerVarian
 
 def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants) -> Iterator[str]:
     """Warnings for where transformers 4 and 5 load the source differently, and the output has to take a side."""
-    if (side := output.in_5.padding_side) != source.in_5.padding_side:
+    if (side := output.in_transformers_5.padding_side) != source.in_transformers_5.padding_side:
         yield f"The output's tokenizer pads on the {side}, as the source's does in transformers 4 but not in 5."
     if source.named_class is LlamaTokenizer and output.named_class is not LlamaTokenizer:
         settings = read_settings(folder)
@@ -127,10 +133,11 @@ def _cautions(folder: Path, source: TokenizerVariants, output: TokenizerVariants
     if source.has_mistrals_wrong_regex:
         yield "The source's tokenizer has Mistral's wrong regex. The output's gives the ids of fix_mistral_regex=True."
         return
-    before, after = (_ids_of(variants.in_5) for variants in (source, output))
+    before, after = (_ids_of(variants.in_transformers_5) for variants in (source, output))
     if before != after and after == _ids_of_file(folder / "tokenizer.json"):
         yield (
-            f"In transformers 5 the source's {type(source.in_5).__name__} gives other ids for some text than its "
+            f"In transformers 5 the source's {type(source.in_transformers_5).__name__} gives other ids for "
+            "some text than its "
             "tokenizer.json. The output follows tokenizer.json."
         )
 

@@ -3,7 +3,8 @@
 import re
 import shutil
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import transformers
 
@@ -11,19 +12,26 @@ from .. import modeling
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.export_features import export_features_of
 from ..checkpoint.inventory import LICENCES
-from ..checkpoint.special_tokens import GENERATION_FILE
+from ..checkpoint.remembered import remember_source
+from ..checkpoint.tokenizer import GENERATION_FILE
+from ..errors import InputError
 from ..families.family import RawConfig
 from ..families.runtimes import with_stops
 from ..families.vision_language import PROCESSOR_FILES
-from ..files import flush, write_json
+from ..files import flush, read_json, write_json
 from ..formats.pretrained import write_shards
 from ..lazy import Tensors
 from ..location import Location
+from ..results.privacy import is_path
 from ..results.record import Report, write_record
 from .card import write_card
 from .manifest import file_digest, link
-from .settings import remove_paths_from_settings
-from .sources import remember_source
+
+_ABSOLUTE_PATH = re.compile(r"(~|/[^/\n]+)/[^\n]+|[A-Za-z]:[/\\][^\n]+")  # "/data/runs/7", "~/run" or "C:\\run"
+_PATH_KEY = re.compile(r".*(name_or_path|_file|_dir)")  # where a relative path is known to be one
+_TEXT_KEY = re.compile(  # where "/Arts/Music" is a label or a token
+    r"id2label|label2id|added_tokens_decoder|chat_template|prompts|stop_strings|.*_tokens?"
+)
 
 
 def fetch_auxiliary_files(origin: Checkpoint) -> None:
@@ -107,3 +115,34 @@ def _auxiliary_files(origin: Checkpoint) -> dict[str, tuple[Location, str]]:
         fallback = origin.tokenizer_location
         copies |= {file: (fallback, file) for file in PROCESSOR_FILES if file in fallback.sizes}
     return copies
+
+
+def remove_paths_from_settings(folder: Path) -> None:
+    """A file that holds no path stays as it is, byte for byte."""
+    for file in folder.rglob("*config*.json"):
+        try:
+            settings = read_json(file)
+        except InputError:  # nothing of ours reads it, so it is passed on as the source has it
+            continue
+        if (cleaned := _cleaned("", settings)) != settings:
+            write_json(file, cleaned)
+
+
+def _cleaned(key: str, value: Any) -> Any:
+    if _TEXT_KEY.fullmatch(key):
+        return value
+    if isinstance(value, dict):
+        # transformers finds a tokenizer's files in its folder, unless such a key says otherwise.
+        kept = {name: item for name, item in value.items() if not (name.endswith("_file") and _holds_path(name, item))}
+        return {name: _cleaned(name, item) for name, item in kept.items()}
+    if isinstance(value, list):
+        return [_cleaned(key, item) for item in value]
+    return PureWindowsPath(value).name if _holds_path(key, value) else value  # which splits at either slash
+
+
+def _holds_path(key: str, value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    if _PATH_KEY.fullmatch(key):
+        return len(PureWindowsPath(value).parts) > 1 and is_path(value)
+    return bool(_ABSOLUTE_PATH.fullmatch(value))

@@ -4,7 +4,7 @@ from pydantic import computed_field
 
 from .diagnosis import Diagnosis
 from .record import Report, short
-from .resumption import Settings
+from .resumption import FrameworkSettings
 
 
 class Rescue(Report):
@@ -16,7 +16,7 @@ class Rescue(Report):
     model: str  # the same model without the training state, where save_total_limit can't delete it
     diagnosis: Diagnosis
     learning_rate: float | None = None  # the top of the new schedule, if that was changed
-    settings: Settings | None = None  # in the place of `resume.script`, where the run's files show its framework
+    settings: FrameworkSettings | None = None  # in the place of `resume.script`, if the run's framework shows
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -44,7 +44,7 @@ class Lost(Result):
         return PART_NAMES[self.part] + (f" of {len(self.parameters):,} parameters" if self.parameters else "")
 
 
-class Settings(Result):
+class FrameworkSettings(Result):
     """What to change in a framework's YAML or flags."""
 
     framework: str

@@ -30,7 +30,7 @@ _WATCH = "Watch the loss in the first steps."
 
 
 @dataclass(frozen=True)
-class Hints:
+class NameHints:
     """What can help to name the parameters of an optimizer that only numbers them."""
 
     folder: Path | None = None  # the checkpoint's, which may hold training_args.bin
@@ -48,7 +48,7 @@ class Restart:
 
 
 @dataclass
-class Outcome:
+class StateOutcome:
     """What will become of the state. The groups' settings, and so the learning rates, always pass through."""
 
     optimizers: list[str] = field(default_factory=list)  # the rules that were used, such as "Adam"
@@ -60,20 +60,20 @@ class Outcome:
     guessed_gains: GuessedGains | None = None  # the script must be made to agree
 
 
-class Carry:
+class StateConversion:
     """A plan for one run's state. Making it reads no tensor, and raises `CannotCarry` if all would be lost."""
 
-    def __init__(self, state: TrainingState, mapping: ParamMapping, hints: Hints | None = None) -> None:
+    def __init__(self, state: TrainingState, mapping: ParamMapping, hints: NameHints | None = None) -> None:
         self._state, self._mapping = state, mapping
         self._groups = [(optimizer, group) for optimizer in state.optimizers for group in optimizer.groups]
         self._settings = [group.settings for _, group in self._groups]
         self._is_numbered = all(optimizer.is_numbered for optimizer in state.optimizers)
         self._saved_names = SavedNames(mapping)
-        self.outcome = Outcome(masters=bool(state.masters))
+        self.outcome = StateOutcome(masters=bool(state.masters))
 
         self._copies = WeightCopies([optimizer.extras for optimizer in state.optimizers], mapping)
         self._refuse_unplaced_copies()
-        naming = self._name(hints or Hints())
+        naming = self._name(hints or NameHints())
         self._old_groups = naming.groups
         self._new_groups = regroup(naming.groups, self._settings, mapping)
         self._held = self._by_name(naming.groups)
@@ -103,7 +103,7 @@ class Carry:
 
     # Naming.
 
-    def _name(self, hints: Hints) -> Naming:
+    def _name(self, hints: NameHints) -> Naming:
         given = []
         for optimizer, group in self._groups:
             given.append((group.names or []) if optimizer.is_numbered else list(map(str, group.keys)))

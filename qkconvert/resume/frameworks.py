@@ -7,7 +7,7 @@ from typing import Any
 
 from ..files import read_json
 from ..formats.parts import trainers_arguments
-from ..results.resumption import Settings
+from ..results.resumption import FrameworkSettings
 from .script import Script
 
 _RESUMING = ("resume_from_checkpoint", "auto_resume_from_checkpoints")
@@ -58,7 +58,7 @@ FRAMEWORKS = (
 )
 
 
-def settings_for(old_checkpoint: Path, script: Script, places: dict[str, Path]) -> Settings | None:
+def settings_for(old_checkpoint: Path, script: Script, places: dict[str, Path]) -> FrameworkSettings | None:
     """What its user must change to resume from the new run, if the old one's files show its framework."""
     framework = _framework_of(old_checkpoint)
     if framework is None:
@@ -73,7 +73,7 @@ def settings_for(old_checkpoint: Path, script: Script, places: dict[str, Path]) 
             changes[key] = value.format_map(known | places) if isinstance(value, str) else value
     changes |= {"trust_remote_code": True} if script.needs_own_code else {}
     changes |= {"learning_rate": script.learning_rate} if script.learning_rate else {}
-    return Settings(
+    return FrameworkSettings(
         framework=framework.title,
         changes=changes,
         deleted=list(framework.deleted),

@@ -11,7 +11,7 @@ Names = list[list[str]]  # of each group's parameters, through all of a run's op
 Settings = Sequence[dict[str, Any]]  # of each group
 
 
-class Training(NamedTuple):
+class TrainingFate(NamedTuple):
     """Whether a script will train a new parameter."""
 
     is_trained: bool
@@ -26,21 +26,21 @@ class GuessedGains(NamedTuple):
     are_all: bool  # of the model's gains
 
 
-def training_of(name: str, trained: Container[str], mapping: ParamMapping) -> Training:
+def training_of(name: str, trained: Container[str], mapping: ParamMapping) -> TrainingFate:
     """Judge by the source's parameters that are `trained`."""
     with_parent = mapping.source_of(name) in trained
     if not is_gain(name):
-        return Training(with_parent, is_certain=True)
+        return TrainingFate(with_parent, is_certain=True)
     mates = {mate: mapping.source_of(mate) in trained for mate in mapping.layer_mates(name)}
     norms = peers(name, mates)
     with_norms = any(mates[norm] for norm in norms)
     if with_parent == with_norms:
-        return Training(with_parent, is_certain=True)
+        return TrainingFate(with_parent, is_certain=True)
     # The script picks out the norms or the attention by name, and a gain's name has both "norm" and "self_attn".
     attention = [mate for mate in mates if mate.startswith(mapping.attention_of(name))]
     with_attention = all(mates[mate] for mate in attention)
     with_the_rest = any(mates[mate] for mate in mates.keys() - {*norms, *attention})
-    return Training((with_norms or with_attention) and not with_the_rest, is_certain=False)
+    return TrainingFate((with_norms or with_attention) and not with_the_rest, is_certain=False)
 
 
 def regroup(old: Names, settings: Settings, mapping: ParamMapping) -> Names:
@@ -66,7 +66,7 @@ def regroup(old: Names, settings: Settings, mapping: ParamMapping) -> Names:
 def guessed_gains(old: Names, new: Names, mapping: ParamMapping) -> GuessedGains | None:
     trained, placed = set(itertools.chain(*old)), set(itertools.chain(*new))
     gains = list(filter(is_gain, mapping.new))
-    names = [name for name in gains if training_of(name, trained, mapping) != Training(name in placed, True)]
+    names = [name for name in gains if training_of(name, trained, mapping) != TrainingFate(name in placed, True)]
     return GuessedGains(names, [name for name in names if name in placed], names == gains) if names else None
 
 

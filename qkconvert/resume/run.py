@@ -19,7 +19,7 @@ from ..formats.pretrained import entry_file, write_for_accelerate, write_shards
 from ..lazy import total_bytes
 from ..location import locate
 from ..results.resumption import PART_NAMES, Lost, Part, Resumption
-from .carry import Carry, Hints
+from .carry import NameHints, StateConversion
 from .names_file import recorded_names
 from .param_mapping import ParamMapping
 from .rates import with_rates_scaled
@@ -39,7 +39,7 @@ _DECAYED = (
 
 class _Plan(NamedTuple):
     states: dict[Format, TrainingState]  # the first has the model's optimizers
-    carry: Carry
+    carry: StateConversion
     copies: dict[str, WeightCopies]  # of the weights, among each file's other contents
     left_out: list[str]  # files that may hold the old q and k
 
@@ -190,7 +190,7 @@ class SavedRun:
 
     def _plan_with(self, saved: SavedParts, optimizers: int | None) -> _Plan:
         states: dict[Format, TrainingState] = {}
-        copies, left_out = {}, []
+        copies, left_out = dict[str, WeightCopies](), []
         for each in self._source.inventory.formats:
             try:
                 state = each.state(partial(holds_model, source=self._source), 0 if states else optimizers)
@@ -201,8 +201,8 @@ class SavedRun:
             if needed := [file for file in state.others if file in left_out and file not in state.separate]:
                 raise CannotCarry(f"{needed[0]} {_UNKNOWN_COPY}", "Save the checkpoint again without them.")
             states[each] = replace(state, others={file: c for file, c in state.others.items() if file not in left_out})
-        hints = Hints(saved.location.folder, self._names_file, recorded_names(saved.trainer_state))
-        return _Plan(states, Carry(next(iter(states.values())), self._mapping, hints), copies, left_out)
+        hints = NameHints(saved.location.folder, self._names_file, recorded_names(saved.trainer_state))
+        return _Plan(states, StateConversion(next(iter(states.values())), self._mapping, hints), copies, left_out)
 
     def _parts(self, saved: SavedParts) -> list[Part]:
         if not (plan := self._plan):
@@ -232,6 +232,11 @@ def copy_state(student: Checkpoint, folder: Path) -> None:
     _write(states, student, student.architecture, folder)
 
 
+def copy_other_files(source: Checkpoint, folder: Path) -> None:
+    others = source.inventory.files(FileRole.OTHER)
+    source.location.copy([file for file in others if not (folder / file).exists()], folder)
+
+
 def _write(states: dict[Format, TrainingState], source: Checkpoint, target: Architecture, folder: Path) -> None:
     """Each format's files, with the model that `folder` holds, and then all that is only copied."""
     model = cache(partial(read_state_dict, folder, source, target))
@@ -241,8 +246,9 @@ def _write(states: dict[Format, TrainingState], source: Checkpoint, target: Arch
     saved = source.inventory.parts
     if _needs_pickle(saved, states.values()):
         write_for_accelerate(folder, with_saved_prefix(model(), source))
-    others = source.inventory.files(FileRole.OTHER)
-    source.location.copy([file for file in others if not (folder / file).exists()], folder)
+    source.location.copy(saved.unread, folder)
+    if saved.saved_by != "script":  # which may have saved beside its data, or its code
+        copy_other_files(source, folder)
     if saved.trainer_state:
         # Or load_best_model_at_end would put the source's q and k under the new norms.
         forgotten = {key: None for key in saved.trainer_state if key.startswith("best_")}

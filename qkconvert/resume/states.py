@@ -3,21 +3,57 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from ..families.names import bias_beside, is_gain, parent
+from ..families.names import bias_beside, is_gain, is_temperature, parent
 from ..formats.format import ParamState
 from ..lazy import Lazy
 from .changes import Changes
-from .moments import Projection, gain_second_moment
 from .rules import Role, Unpacked, role_by_values
 
+_PROBES = 256
+_CAUTION = 1.5  # gradients tend to grow in the steps after a rescue
 _POWERS = {Role.GRADIENT: 1, Role.SQUARE: 2}
 _FIRST_COUNTS = {"step": 0, "mu_product": 1}  # before an optimizer's first step
 _MUON_MEMORY = 2  # its usual momentum of 0.95 averages twice as many steps as Adam's 0.9
+
+
+class ProjectionMoments(NamedTuple):
+    """A converted projection and its moments, with zeros in the fresh rows and any bias as a last column."""
+
+    weights_HdD: Tensor
+    first_HdD: Tensor  # the weights again, for an optimizer that keeps no first moment
+    second_HdD: Tensor
+
+
+def gain_second_moment(name: str, gain: Tensor, projection: ProjectionMoments) -> Tensor:
+    probes_PD = projection.first_HdD.flatten(0, 1)
+    probes_PD = probes_PD[:: max(1, len(probes_PD) // _PROBES)]
+    weights_GRD, first_GRD, second_GRD = (_by_gain(name, gain, tensor) for tensor in projection)
+
+    # A row's gradient is taken to have the size of its second moment, and to point as the probes do.
+    terms_GRP = weights_GRD @ probes_PD.T / probes_PD.norm().clamp_min(1e-30) * second_GRD.sum(-1, keepdim=True).sqrt()
+    directions_GRD = normalize(first_GRD, dim=-1, eps=1e-30)
+    variance_G = ((terms_GRP @ terms_GRP.mT) * (directions_GRD @ directions_GRD.mT)).sum((1, 2))
+
+    gain_G = gain.flatten().abs()
+    is_ordinary_G = gain_G > 0.01 * gain_G.mean()  # not the ballast's, which is nearly zero
+    estimate_G = variance_G / gain_G.square()
+    mean = estimate_G[is_ordinary_G].mean()
+    # One entry's estimate is rough, so none may be far below the mean.
+    return _CAUTION * torch.where(is_ordinary_G, (estimate_G + mean) / 2, mean).view(gain.shape)
+
+
+def _by_gain(name: str, gain: Tensor, tensor_HdD: Tensor) -> Tensor:
+    if is_temperature(name):  # one for each head
+        return tensor_HdD
+    if gain.numel() == tensor_HdD.shape[1]:  # shared by the heads
+        return tensor_HdD.transpose(0, 1)
+    return tensor_HdD.flatten(0, 1)[:, None]
 
 
 class States:
@@ -97,7 +133,7 @@ class States:
             weights = self._changes.new_weights(part).to(device).float()
             first = found.get(Role.GRADIENT, weights)
             columns.append(torch.stack([weights, first, found[Role.SQUARE]]).view(3, *rows.fresh_Hd.shape, -1))
-        projection = Projection(*(torch.cat(columns, -1) * ~rows.fresh_Hd.to(device)[..., None]))
+        projection = ProjectionMoments(*(torch.cat(columns, -1) * ~rows.fresh_Hd.to(device)[..., None]))
         gain = self._changes.new_weights(name).to(device).float() + self._changes.gain_offset
         return gain_second_moment(name, gain, projection)
 

@@ -12,6 +12,8 @@ from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.config import resolve, without_target
 from ..checkpoint.export_features import export_features_of
 from ..checkpoint.identity import fingerprint
+from ..data.images.selection import selector_for
+from ..data.selection import Corpus
 from ..devices import choose_device, plain_torch
 from ..engine.conversion import Converted
 from ..engine.decisions import convert_model
@@ -25,25 +27,21 @@ from ..healing.healer import Healer
 from ..healing.launch import Trackers, accelerator_on, tracker_names
 from ..healing.plan import HealingPlan
 from ..healing.recipes import load_recipe
-from ..images.selection import selector_for
 from ..lazy import total_bytes
 from ..location import watching
 from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxKl, MaxLogit, Style
-from ..output.duration import conversion_seconds
 from ..output.job_record import JobRecord
 from ..output.manifest import MODEL_ALONE
-from ..output.preflight import conversion_scratch, layer_memory, make_plan
+from ..output.preflight import conversion_scratch, conversion_seconds, layer_memory, make_plan, source_warnings
 from ..output.resumption import what_it_is
 from ..output.staging import Stage, staged
 from ..output.tables import duration
 from ..output.tokenizer import copy_tokenizer
-from ..output.warnings import source_warnings
 from ..output.writer import copy_model, fetch_auxiliary_files, write_description, write_weights
 from ..progress import say
 from ..results.plan import Plan
 from ..results.record import Report
 from ..resume.run import SavedRun
-from ..text.selection import Corpus
 from .job import Job, run_job
 
 
@@ -147,7 +145,7 @@ class Converting(Job[Report]):
         return where_it_runs(runtime_problems(self.fields, export_features_of(self.source)))
 
     def plan(self, out: Path) -> Plan:
-        source, corpus = self.source, self.corpus
+        source, corpus, warnings = self.source, self.corpus, self._warnings()
         self._refuse_losses()
         memory, scratch = self._needs()
         plan = make_plan(
@@ -158,7 +156,7 @@ class Converting(Job[Report]):
             self.device,
             memory_bytes=memory,
             scratch_bytes=scratch,
-            warnings=self._warnings(),
+            warnings=warnings,
         )
         seconds = conversion_seconds(source, corpus, self.device)
         return plan.model_copy(update={"seconds": seconds, "resume": self.run.summary(self.out)})

@@ -11,6 +11,7 @@ from ..checkpoint.identity import fingerprint
 from ..checkpoint.tokenizer import tokenizer_difference
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors
+from ..engine.pairs import open_recorded_source, open_source_of
 from ..errors import InputError
 from ..healing.healer import Healer
 from ..healing.launch import Trackers, accelerator_on
@@ -28,7 +29,6 @@ from ..results.plan import Plan
 from ..results.record import RECORD_FILE, Report
 from ..resume.run import ACCEPT_FLAG, SavedRun
 from .job import Job, run_job
-from .pairs import open_recorded_source, open_source_of
 
 _NAME_IT = "Give --teacher the model that it was converted from."
 

@@ -9,6 +9,8 @@ import torch
 
 from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.run import Run, SavedStep
+from ..data.images.selection import selector_for
+from ..data.windows import count_tokens
 from ..devices import choose_device, plain_torch
 from ..diagnosis.judging import Judgement
 from ..diagnosis.measurements import TOKENS, Measurements, plain_windows
@@ -18,14 +20,12 @@ from ..engine.model import Model
 from ..errors import InputError, machine_failures
 from ..files import MAX_HISTORY_BYTES, read_json, replacing, scratch_folder
 from ..formats.parts import TRAINER_STATE, step_in_name
-from ..images.selection import selector_for
 from ..location import watching
 from ..options import DataDtype, FitOptions
 from ..output.destination import check_page
 from ..output.page import MARKER, render_page
 from ..progress import say
 from ..results.inspection import Inspection, Moment
-from ..text.windows import count_tokens
 
 _MOST_LOG_ENTRIES = 1000
 

@@ -15,6 +15,8 @@ from ..checkpoint.config import resolve
 from ..checkpoint.export_features import splits_like_qwen
 from ..checkpoint.identity import describe
 from ..checkpoint.translation import translated
+from ..data.images.selection import select
+from ..data.selection import Corpus
 from ..devices import choose_device, plain_torch
 from ..engine.conversion import Converted
 from ..engine.converted_layers import ConvertedLayers
@@ -25,18 +27,16 @@ from ..families.architecture import Architecture
 from ..families.names import is_output_bias
 from ..families.runtimes import ExportFeatures, with_stops
 from ..files import scratch_folder
-from ..images.selection import select
 from ..lazy import tensors_of
+from ..live.checks import Preprocessors, check_patchable, origins
+from ..live.internals import rebuild_reducer
+from ..live.kernels import stock_classes
+from ..live.optimizers import LiveOptimizer
+from ..live.replicas import Processes, all_processes, ddp_wrappers
+from ..live.swapping import turning_into
 from ..options import DEFAULT_HEADROOM, DataDtype, FitOptions, Init, MaxKl, MaxLogit, Style
 from ..progress import say, warn
 from ..results.record import Report
-from ..resume.live import LiveOptimizer
-from ..text.selection import Corpus
-from .internals import rebuild_reducer
-from .kernels import stock_classes
-from .live import turning_into
-from .patchable import Preprocessors, check_patchable, origins
-from .replicas import Processes, all_processes, ddp_wrappers
 
 
 def patch(

@@ -31,7 +31,7 @@ from ..results.rescue import Rescue
 from ..results.resumption import Resumption
 from ..resume.frameworks import settings_for
 from ..resume.rates import peak_rate
-from ..resume.run import ACCEPT_FLAG
+from ..resume.run import ACCEPT_FLAG, copy_other_files
 from .convert import Converting
 from .job import run_job
 
@@ -113,8 +113,12 @@ class _Rescuer:
         """Those with all of their state, and then those whose weights alone are sound."""
         run, judgement = self.measurements.run, Judgement(self.measurements)
         candidates = [asked] if asked else run.steps[::-1] if self.wishes.step == "latest" else judgement.candidates()
+        for saved in () if asked else reversed(run.steps[run.steps.index(judgement.last) + 1 :]):
+            self.pass_over(saved, self.measurements.errors[saved])
         incomplete = []
         for saved in candidates:
+            if saved.name in self.passed_over:
+                continue
             try:
                 with watching(saved.path):
                     job = self._job(saved, judgement)
@@ -222,7 +226,7 @@ class _Rescuing(Converting):
         resume = report.resume or Resumption(saved_by=script.saved_by, step=self.saved.step, carried=[], script=[])
         places = {"model": new_run.model, "run": new_run.path, "checkpoint": new_run.checkpoint}
         return Rescue(
-            **dict(report) | {"resume": resume.model_copy(update={"script": lines})},
+            **dict(report.model_copy(update={"resume": resume.model_copy(update={"script": lines})})),
             checkpoint=str(self.saved.path),
             passed_over=passed_over,
             out=str(new_run.checkpoint if resume.resumes else new_run.model),
@@ -239,6 +243,7 @@ class _Rescuing(Converting):
         copy_model(new_run.model_files, folder)
         self.run.write_state(folder, converted, self._rate_factor())
         self.run.restore_prefix(new_run.model_files, folder)
+        copy_other_files(self.source, folder)
         new_run.checkpoint.parent.mkdir(parents=True, exist_ok=True)
         for file in self.saved.files:
             with suppress(FileNotFoundError):  # it is among the losses

@@ -10,6 +10,8 @@ from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.config import resolve
 from ..checkpoint.tokenizer import load_tokenizer
 from ..checkpoint.translation import translated
+from ..data.images.selection import selector_for
+from ..data.selection import Corpus
 from ..devices import choose_device, plain_torch
 from ..engine.model import Model
 from ..engine.reverting import Reverting
@@ -20,7 +22,6 @@ from ..families.names import is_bias_of
 from ..families.reverting import can_have_biases, implied_source, reverted_fields, stored_name
 from ..families.source_note import noted_source
 from ..families.stops import gguf_stop
-from ..images.selection import selector_for
 from ..lazy import Tensors
 from ..location import watching
 from ..options import DataDtype, MaxKl, TextOptions
@@ -34,7 +35,6 @@ from ..output.writer import fetch_auxiliary_files, write_weights
 from ..progress import say
 from ..results.plan import Plan
 from ..results.reversion import Reversion
-from ..text.selection import Corpus
 from .job import Job, run_job
 
 _GIVE_LIKE = "Give --like the model that it was converted from."

@@ -8,21 +8,21 @@ from transformers import PreTrainedTokenizerBase
 
 from ..checkpoint.checkpoint import Checkpoint, Name
 from ..checkpoint.tokenizer import tokenizer_difference
+from ..data.images.selection import selector_for
+from ..data.selection import WINDOW
+from ..data.windows import Window
 from ..devices import choose_device, plain_torch
 from ..engine.comparison import changed_settings, changed_tensors, changed_token_ids, compare
 from ..engine.distance import different_settings, different_tensors, distance
 from ..engine.model import Layer, Model
+from ..engine.pairs import open_pair
 from ..engine.readout import Scores, mean, score
 from ..engine.walk import Walk
 from ..files import scratch_folder
-from ..images.selection import selector_for
 from ..location import watching
 from ..options import DataDtype, MaxKl, TextOptions
 from ..results.record import Checked
 from ..results.verification import Verification, WorstToken
-from ..text.selection import WINDOW
-from ..text.windows import Window
-from .pairs import open_pair
 
 _NOISE_WINDOWS = 2  # bf16 is slow on many CPUs
 _WORST_TOKENS, _CONTEXT_TOKENS = 5, 12

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.images.selection import select
+from ..data.reading.token_rows import ID_COLUMNS
+from ..data.rows import batch_rows
+from ..data.selection import HELD_OUT_TOKENS, LONG_RANGE_TOKENS, LONG_WINDOW, TOKENS_PER_UNIT, Corpus, Selector
+from ..data.windows import Window, count_tokens
 from ..errors import InputError
 from ..families.architecture import Architecture
-from ..images.selection import select
+from ..live.checks import Preprocessors
 from ..options import FitOptions
-from ..text.data import batch_rows
-from ..text.reading.token_rows import ID_COLUMNS
-from ..text.selection import HELD_OUT_TOKENS, LONG_RANGE_TOKENS, LONG_WINDOW, TOKENS_PER_UNIT, Corpus, Selector
-from ..text.windows import Window, count_tokens
-from ..verbs.patchable import Preprocessors
-from .replay import Call
+from .replay import ModelCall
 
 _FEWEST_TOKENS = 8192
 _PADDING_ALLOWANCE = 4
@@ -30,7 +30,7 @@ class RecentBatches:
         self._batches: deque[dict[str, Tensor]] = deque()
         self._tokens = 0
 
-    def add(self, call: Call) -> None:
+    def add(self, call: ModelCall) -> None:
         inputs: dict[str, Any] = dict(call.kwargs)
         if call.args:
             inputs["input_ids"] = call.args[0]

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
 from ..families.names import is_bias_of, is_output_bias
-from ..verbs.live import UNUSED_OUTPUT_BIAS
+from ..live.swapping import UNUSED_OUTPUT_BIAS
 from .checkpoints import stored_names
 from .parts import decoder, device_of, is_converted, is_true_anywhere, setting, unwrapped
 

@@ -11,16 +11,15 @@ from transformers.trainer_callback import ExportableState
 
 from ..errors import InputError
 from ..launcher.journal import tell_launcher
+from ..live.checks import Preprocessors
 from ..options import DEFAULT_EVERY, EXIT_RESTART
 from ..progress import say
 from ..resume.names_file import RECORDED_NAMES
-from ..verbs.patchable import Preprocessors
 from . import traps
-from .catching import NextCall
 from .checkpoints import EarlierCheckpoints, forget_best
 from .parts import is_converted, is_first_process, is_on_one_node, is_true_anywhere
 from .replacement import WORK
-from .replay import Call
+from .replay import ModelCall, NextCall
 from .restart import follow_rescue, load_skipped_optimizer
 from .run import Figures, WatchedRun
 from .sharded import config_to_save, finish_stopped_rescue
@@ -71,9 +70,9 @@ class LogitWatch(TrainerCallback, ExportableState):
     def step(self, step: int, batch: Mapping[str, Any] | Tensor) -> Figures:
         """Call it on every process after each optimizer step, with the model's inputs. Most steps give no figures."""
         if self._run is None:
-            raise InputError("LogitWatch has no model yet.", "Call start(model, optimizer) before the loop.")
+            raise InputError("LogitWatch has no model yet.", "ModelCall start(model, optimizer) before the loop.")
         model = self._run.model
-        call = Call(model, (batch,), {}) if isinstance(batch, Tensor) else Call(model, (), batch)
+        call = ModelCall(model, (batch,), {}) if isinstance(batch, Tensor) else ModelCall(model, (), batch)
         figures = self._run.after_step(step, call)
         if self._run.needs_rescue(step, figures):
             figures |= self._run.rescue(step)
@@ -169,7 +168,7 @@ class LogitWatch(TrainerCallback, ExportableState):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
 
-    def _caught_call(self) -> Call | None:
+    def _caught_call(self) -> ModelCall | None:
         catcher, self._next = self._next, None
         return catcher.take() if catcher else None
 

@@ -18,7 +18,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..engine.attention import AttentionInputs
-from ..verbs.internals import attention_kernel, set_attention_kernel
+from ..live.internals import attention_kernel, set_attention_kernel
 from .masks import BatchMask, visibility
 
 _KERNEL = "qkconvert_watch"

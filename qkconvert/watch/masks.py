@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
-from ..verbs.internals import attention_kernel
+from ..live.internals import attention_kernel
 
 Visible = Callable[[slice], Tensor]  # for some of the queries: [B or 1, H or 1, queries, K]
 

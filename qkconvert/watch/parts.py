@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ..errors import InputError
 from ..families.names import is_gain
-from ..verbs.replicas import is_distributed
+from ..live.replicas import is_distributed
 
 _SHARDERS = ("torch.distributed.fsdp", "deepspeed", "torch_xla")
 

@@ -7,15 +7,15 @@ from torch import nn
 
 from ..errors import InputError
 from ..families.vision_language import takes_images
+from ..live.checks import Preprocessors, check_patchable, refuse_adapted
+from ..live.internals import rebuild_reducer
+from ..live.optimizers import LiveOptimizer
+from ..live.replicas import Processes, ddp_wrappers
+from ..live.swapping import UNUSED_OUTPUT_BIAS
 from ..logits import RESCUE_CEILING
 from ..options import FitOptions
 from ..results.record import Report, short
-from ..resume.live import LiveOptimizer
-from ..verbs.internals import rebuild_reducer
-from ..verbs.live import UNUSED_OUTPUT_BIAS
 from ..verbs.patch import convert_live
-from ..verbs.patchable import Preprocessors, check_patchable, refuse_adapted
-from ..verbs.replicas import Processes, ddp_wrappers
 from .batches import RecentBatches
 from .bias import biases_of
 from .parts import decoder, setting, unwrapped

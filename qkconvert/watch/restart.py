@@ -18,15 +18,15 @@ from ..families.family import NoTargetError, RawConfig
 from ..families.stops import GGUF_KEY, VLLM_KEY
 from ..families.translation import converted_fields
 from ..files import read_json
+from ..live.checks import check_patchable
+from ..live.internals import building_whole_models, whole_shape
+from ..live.kernels import stock_classes
+from ..live.optimizers import LiveOptimizer
+from ..live.swapping import turning_into
 from ..location import locate
 from ..progress import say
 from ..resume.groups import training_of
-from ..resume.live import LiveOptimizer
 from ..resume.param_mapping import ParamMapping
-from ..verbs.internals import building_whole_models, whole_shape
-from ..verbs.kernels import stock_classes
-from ..verbs.live import turning_into
-from ..verbs.patchable import check_patchable
 from .parts import is_first_process, is_true_anywhere, qk_norms
 from .traps import norms_would_be_dropped
 

@@ -8,16 +8,16 @@ from torch import nn
 
 from ..errors import InputError, first_line
 from ..launcher.journal import tell_launcher
+from ..live.checks import Preprocessors
+from ..live.replicas import Processes, all_processes
 from ..logits import INITIAL_LOGIT, LARGE_LOGIT, MAX_CENTERED_LOGIT, MAX_LOGIT
 from ..progress import say, warn
-from ..verbs.patchable import Preprocessors
-from ..verbs.replicas import Processes, all_processes
 from . import traps
 from .batches import RecentBatches
 from .bias import HeldBiases
 from .gains import gain_warnings
 from .parts import is_first_process, is_sharded, setting, unwrapped
-from .replay import Call, Peak, measure
+from .replay import ModelCall, Peak, measure
 from .rescue import LiveRescue, rescue_figures, rescue_in_words
 from .sharded import CheckpointRescue
 from .trigger import Trigger
@@ -77,12 +77,12 @@ class WatchedRun:
     def wants_batch(self, step: int) -> bool:
         return self._rescue is not None or step % self._every == 0
 
-    def remember(self, call: Call | None) -> None:
+    def remember(self, call: ModelCall | None) -> None:
         if call and self._rescue:
             with self.surviving("keep a batch"):
                 self._batches.add(call)
 
-    def note_start(self, call: Call | None) -> None:
+    def note_start(self, call: ModelCall | None) -> None:
         """Every process must call this together, in a run's first step. A rescue needs growth over what it finds."""
         if not self._rescue or self._trigger.initial_peak is not None:
             return
@@ -94,7 +94,7 @@ class WatchedRun:
                     "rescued only if they double. To cap them now, convert it with --max-logit auto."
                 )
 
-    def after_step(self, step: int, call: Call | None) -> Figures:
+    def after_step(self, step: int, call: ModelCall | None) -> Figures:
         """Every process must call this together."""
         self._held.reset()
         self.remember(call)
@@ -117,7 +117,7 @@ class WatchedRun:
         figures, self._unlogged = figures | self._unlogged, {}
         return figures
 
-    def _measure(self, call: Call | None) -> dict[int, Peak]:
+    def _measure(self, call: ModelCall | None) -> dict[int, Peak]:
         peaks, fault = measure(self.model, call)
         unseen = f"LogitWatch saw no attention in {type(unwrapped(self.model)).__name__}"
         if fault:

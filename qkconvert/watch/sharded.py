@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from ..data.rows import batch_rows
 from ..errors import InputError
 from ..families.architecture import Architecture
+from ..live.checks import Preprocessors, refuse_adapted, refuse_unsupported
+from ..live.internals import building_whole_models
+from ..live.replicas import Processes, all_processes
 from ..results.record import Report
-from ..text.data import batch_rows
-from ..verbs.internals import building_whole_models
-from ..verbs.patchable import Preprocessors, refuse_adapted, refuse_unsupported
-from ..verbs.replicas import Processes, all_processes
 from .batches import RecentBatches
 from .parts import unwrapped
 from .replacement import BATCHES_FILE, Replacement

@@ -9,8 +9,8 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, get_cosine_schedule_with_warmup
 
-from qkconvert.text.builtin import TEXT_KINDS, documents
-from qkconvert.text.windows import Packer
+from qkconvert.data.builtin import TEXT_KINDS, documents
+from qkconvert.data.windows import Packer
 
 STEPS, BATCH, LENGTH = 900, 8, 127
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ...formats.format import ParamState
 from ...lazy import Lazy
-from .factored import Factored
-from .packing import Packing
-from .quantized import Bitsandbytes, Torchao
+from .packing import Bitsandbytes, Factored, Packing, Torchao
 
 
 class Role(Enum):

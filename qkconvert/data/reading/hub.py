@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ...errors import InputError, first_line
-from .columns import ColumnChooser, Record, columns_to_read
+from .columns import ColumnChooser, RawRow, columns_to_read
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN."
 _CONFIGS = re.compile(
@@ -16,7 +16,7 @@ _CONFIGS = re.compile(
 )
 
 
-def dataset_records(data: str, saved: bool = False, columns: ColumnChooser = columns_to_read) -> Iterator[Record]:
+def dataset_records(data: str, saved: bool = False, columns: ColumnChooser = columns_to_read) -> Iterator[RawRow]:
     import datasets
 
     name, _, config = data.partition(":")
@@ -26,7 +26,7 @@ def dataset_records(data: str, saved: bool = False, columns: ColumnChooser = col
         if split.column_names:  # leave images and audio undecoded
             split = split.select_columns(columns(split.column_names, name)).with_format(None)
         for number, record in enumerate(split, 1):
-            yield Record(f"{data}, row {number}", record)
+            yield RawRow(f"{data}, row {number}", record)
     except InputError:
         raise
     except Exception as error:  # the libraries below `datasets` share no base class

@@ -5,17 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...errors import InputError
-from .chats import (
-    Chat,
-    as_json,
-    as_turns,
-    is_chat,
-    is_transcript,
-    joined,
-    text_of,
-    to_messages,
-    with_reasoning,
-)
+from .chats import Chat, as_json, as_turns, is_chat, is_transcript, joined, text_of, to_messages, with_reasoning
 from .columns import (
     ANSWER,
     CHAT,
@@ -26,7 +16,7 @@ from .columns import (
     SYSTEM,
     TOOLS,
     Fields,
-    Record,
+    RawRow,
     columns_to_read,
     is_blank,
     normalize,
@@ -36,7 +26,7 @@ from .token_rows import TokenIds, token_rows
 Row = str | Chat
 
 
-def to_rows(records: Iterable[Record]) -> Iterator[Row | TokenIds]:
+def to_rows(records: Iterable[RawRow]) -> Iterator[Row | TokenIds]:
     """The rows that are not blank."""
     for where, value in records:
         record = _filled_columns(value, where)

@@ -10,12 +10,12 @@ import ijson
 
 from ...errors import InputError
 from .chats import is_chat, is_message
-from .columns import KNOWN, Record, names_a_row, normalize
+from .columns import KNOWN, RawRow, names_a_row, normalize
 
 _FEED_CHARS = 2**16
 
 
-def json_line_records(text: TextIO, name: str) -> Iterator[Record]:
+def json_line_records(text: TextIO, name: str) -> Iterator[RawRow]:
     for number, line in enumerate(text, 1):
         if line.isspace():
             continue
@@ -27,12 +27,12 @@ def json_line_records(text: TextIO, name: str) -> Iterator[Record]:
             remedy = "Correct it there. If rows span several lines, rename the file to .json."
             raise InputError(f"{where}: this is not valid JSON ({reason}).", remedy) from None
         if isinstance(value, list) and not is_chat(value):  # as json.dump writes all the rows
-            yield from (Record(where, element) for element in value)
+            yield from (RawRow(where, element) for element in value)
         else:
-            yield Record(where, value)
+            yield RawRow(where, value)
 
 
-def json_records(text: TextIO, name: str) -> Iterator[Record]:
+def json_records(text: TextIO, name: str) -> Iterator[RawRow]:
     """The rows of an array, or of the arrays that an object wraps. Any other value is itself a row."""
     parser = _Parser(text, name)
     try:
@@ -65,30 +65,30 @@ class _Parser:
             number += piece.count("\n")
             yield piece.encode()
 
-    def record(self, first: tuple[str, Any]) -> Record:
+    def record(self, first: tuple[str, Any]) -> RawRow:
         """The value that starts with the event `first`."""
         events = chain([first], self.events)
         # ijson's own use_float would reject ids of 64 bits.
         plain = (("", kind, float(scalar) if isinstance(scalar, Decimal) else scalar) for kind, scalar in events)
-        return Record(self.where, next(ijson.items(plain, prefix="")))
+        return RawRow(self.where, next(ijson.items(plain, prefix="")))
 
-    def array(self) -> tuple[Any, Iterator[Record]]:
+    def array(self) -> tuple[Any, Iterator[RawRow]]:
         """The first value of the array that has just opened, and all its elements, parsed as they are asked for."""
         elements = map(self.record, iter(self.events.__next__, ("end_array", None)))
         head = list(islice(elements, 1))
         return head[0].value if head else None, chain(head, elements)
 
 
-def _array_records(parser: _Parser) -> Iterator[Record]:
+def _array_records(parser: _Parser) -> Iterator[RawRow]:
     where = parser.where
     first, elements = parser.array()
     if is_message(first):
-        yield Record(where, [element.value for element in elements])
+        yield RawRow(where, [element.value for element in elements])
     else:
         yield from elements
 
 
-def _object_records(parser: _Parser) -> Iterator[Record]:
+def _object_records(parser: _Parser) -> Iterator[RawRow]:
     """The object as a row, or the rows that it wraps, as {"version": 1, "data": [...]} does."""
     where, wrapper = parser.where, None
     fields: dict[str, Any] = {}
@@ -104,7 +104,7 @@ def _object_records(parser: _Parser) -> Iterator[Record]:
         else:
             fields[key] = [element.value for element in elements]
     if wrapper is None:
-        yield Record(where, fields)
+        yield RawRow(where, fields)
     elif names_a_row(fields):
         cause = f"{where}: both this object and the objects in its '{wrapper}' could be rows."
         raise InputError(cause, "Save the rows as one array, or as .jsonl with a row on each line.")

@@ -4,23 +4,82 @@ import base64
 import io
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
 
-from ..errors import InputError
-from ..text.reading import data_path
-from ..text.reading.columns import CHAT, Record
-from ..text.reading.files import ROW_SUFFIXES, file_records, format_suffix
-from ..text.reading.folders import IMAGE_SUFFIXES
-from ..text.reading.hub import dataset_records
-from ..text.reading.token_files import TOKEN_SUFFIXES
-from .decoding import as_displayed, pixel_limit, too_large
+from ...errors import InputError, first_line
+from ..reading import data_path
+from ..reading.columns import CHAT, RawRow
+from ..reading.files import ROW_SUFFIXES, file_records, format_suffix
+from ..reading.folders import IMAGE_SUFFIXES
+from ..reading.hub import dataset_records
+from ..reading.token_files import TOKEN_SUFFIXES
 
+LONGEST_SIDE = 768  # pixels, which keeps the tower's work small
+MAX_PIXELS = 60_000_000
+_WHITE_IS_ZERO = 0
 _COLUMNS = ("image", "images", "image_path", "image_url", "file_name", "img")
 _MOST_ROWS = 2000  # of a file, so that a large one without images is not read to its end
+
+
+@contextmanager
+def pixel_limit() -> Iterator[None]:
+    """Make pillow refuse a larger image from its header, also where `datasets` is the one that decodes it."""
+    before = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # it warns past this, and raises past twice this
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
+
+
+def too_large(where: str) -> InputError:
+    return InputError(f"{where}: an image is past the limit of {MAX_PIXELS:,} pixels.", "Shrink or remove it.")
+
+
+def as_displayed(source: Any, where: str) -> Image.Image:
+    """The image upright, on white, and at most 768 pixels long. `source` is an image, a path or a binary file."""
+    try:
+        image = source if isinstance(source, Image.Image) else Image.open(source)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            image = _eight_bit(image, where)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        if image.mode != mode:
+            image = image.convert(mode)
+        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise too_large(where) from None
+    except Exception as error:  # pillow's plugins share no base class
+        raise InputError(f"{where}: the image can't be read ({first_line(error)}).", "Remove it.") from None
+
+
+def _eight_bit(image: Image.Image, where: str) -> Image.Image:
+    """A grayscale image of more bits, scaled. Pillow's own conversion would clip it to white."""
+    pixels, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16"):
+        (bits,) = tags.get(ExifTags.Base.BitsPerSample, (16,))
+        gray = (pixels >> (bits - 8)).astype(np.uint8)
+    elif image.mode == "F" and pixels.min() >= 0 and pixels.max() <= 1:
+        gray = (pixels * 255 + 0.5).astype(np.uint8)
+    else:
+        cause = f"{where}: the image's values run from {pixels.min():g} to {pixels.max():g}, and it states no white."
+        raise InputError(cause, "Save it as a PNG of 8 or 16 bits.")
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        gray = 255 - gray
+    if "transparency" in image.info:
+        gray[pixels == image.info["transparency"]] = 255
+    return Image.fromarray(gray)
 
 
 class OwnImages(NamedTuple):
@@ -52,7 +111,7 @@ def has_rows(data: str) -> bool:
     return not path.exists() or not all(map(_is_image, _files(path)))
 
 
-def _candidates(data: str) -> Iterator[Record]:
+def _candidates(data: str) -> Iterator[RawRow]:
     path = data_path(data)
     is_saved = any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json"))
     if is_saved or not path.exists():
@@ -60,7 +119,7 @@ def _candidates(data: str) -> Iterator[Record]:
         return
     files = _files(path)
     for file in filter(_is_image, files):
-        yield Record(str(file), file)
+        yield RawRow(str(file), file)
     for file in files:
         suffix = format_suffix(file)
         if suffix in ROW_SUFFIXES or (file == path and suffix not in IMAGE_SUFFIXES + TOKEN_SUFFIXES):
@@ -85,11 +144,11 @@ def _image_columns(names: Iterable[str], where: str) -> list[str]:
     return [name for name in names if name.lower() in _COLUMNS + CHAT]
 
 
-def _in_rows(records: Iterator[Record], folder: Path) -> Iterator[Record]:
+def _in_rows(records: Iterator[RawRow], folder: Path) -> Iterator[RawRow]:
     try:
         for where, record in itertools.islice(records, _MOST_ROWS):
             for found in _within(record, folder, is_image=False):
-                yield Record(where, found)
+                yield RawRow(where, found)
     except InputError as error:  # any other fault is reported when the rows are read for their text
         if isinstance(error.__cause__, Image.DecompressionBombError):
             raise too_large(str(folder)) from None

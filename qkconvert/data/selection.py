@@ -13,11 +13,11 @@ from ..families.architecture import Architecture
 from ..options import TextOptions
 from ..results.record import TextUsed
 from .builtin import TEXT_KINDS, held_out_windows, long_held_out_window, mixed_windows
-from .data import Batch, DataWindows, batch_rows
 from .reading import describe_files, read_rows
 from .reading.columns import NoTextError
 from .reading.token_files import IdOptions
 from .recall import recall_probe
+from .rows import Batch, DataWindows, batch_rows
 from .windows import Packer, Window, count_tokens, digest, split_evenly
 
 WINDOW, LONG_WINDOW, _CHECK_WINDOW = 512, 4096, 384

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ...errors import InputError, first_line
-from .columns import ColumnChooser, Record, columns_to_read
+from .columns import ColumnChooser, RawRow, columns_to_read
 from .decoding import TextStream
 from .json_rows import json_line_records, json_records
 from .tables import table_records
@@ -38,13 +38,13 @@ _OTHER_FORMATS = {  # by how the file begins
 _ARROW_FILE, _ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 
-def _plain_records(text: TextIO, name: str) -> Iterator[Record]:
+def _plain_records(text: TextIO, name: str) -> Iterator[RawRow]:
     """Running text, in pieces of at most 8,000 characters."""
     rest = text.read(_PIECE_CHARS + 1)
     while len(rest) > _PIECE_CHARS and (piece := _PIECE.match(rest)):
-        yield Record(name, piece[0])
+        yield RawRow(name, piece[0])
         rest = rest[piece.end() :] + text.read(piece.end())
-    yield Record(name, rest)
+    yield RawRow(name, rest)
 
 
 _TEXT_READERS = {
@@ -74,7 +74,7 @@ def holds_token_ids(path: Path) -> bool:
     return not start.startswith(_LFS_POINTER)
 
 
-def file_records(path: Path, columns: ColumnChooser = columns_to_read) -> Iterator[Record]:
+def file_records(path: Path, columns: ColumnChooser = columns_to_read) -> Iterator[RawRow]:
     """The file's records. Of Parquet and Arrow, only the chosen `columns` are read."""
     name, suffix = str(path), format_suffix(path)
     try:
@@ -94,7 +94,7 @@ def file_records(path: Path, columns: ColumnChooser = columns_to_read) -> Iterat
         raise InputError(f"{name} is a damaged or incomplete gzip file.", "Download or compress it again.") from None
 
 
-def _table_records(batches: Iterable[Any], name: str, kind: str) -> Iterator[Record]:
+def _table_records(batches: Iterable[Any], name: str, kind: str) -> Iterator[RawRow]:
     import pyarrow
 
     number = 0
@@ -102,7 +102,7 @@ def _table_records(batches: Iterable[Any], name: str, kind: str) -> Iterator[Rec
         for batch in batches:
             for index in range(batch.num_rows):
                 number += 1
-                yield Record(f"{name}, row {number}", batch.slice(index, 1).to_pylist()[0])
+                yield RawRow(f"{name}, row {number}", batch.slice(index, 1).to_pylist()[0])
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{name} is damaged or is not {kind} ({first_line(error)}).", "Export it again.") from None
 

@@ -11,10 +11,10 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..errors import InputError, first_line
-from ..families.vision_language import PROCESSOR_FILES, has_clip_tower, processor_name
-from ..files import read_json
-from ..location import Location
+from ...errors import InputError, first_line
+from ...families.vision_language import PROCESSOR_FILES, has_clip_tower, processor_name
+from ...files import read_json
+from ...location import Location
 
 _TILED_FROM = 513  # pixels. A processor that tiles would enlarge every image, for as many as 17 passes of the tower
 _REMEDY = "Use the processor files that the model was trained with."

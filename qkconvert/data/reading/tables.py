@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple, TextIO
 
 from ...errors import InputError
-from .columns import KNOWN, LABELS, NoTextError, Record, columns_to_read, names_a_row, normalize
+from .columns import KNOWN, LABELS, NoTextError, RawRow, columns_to_read, names_a_row, normalize
 
 _HEADER_WITHIN = 200  # lines
 _SEPARATORS = "\x1f,\t;|"  # the first is in no text, so in a table of one column a comma is text
@@ -34,7 +34,7 @@ class _Line(NamedTuple):
         return not set(map(normalize, self.names)) <= KNOWN | LABELS
 
 
-def table_records(text: TextIO, name: str) -> Iterator[Record]:
+def table_records(text: TextIO, name: str) -> Iterator[RawRow]:
     csv.field_size_limit(2**31 - 1)  # TextStream limits a row
     head = text.readlines(2**20)
     splits = (_as_header(number, line) for number, line in enumerate(head[:_HEADER_WITHIN], 1))
@@ -60,7 +60,7 @@ def table_records(text: TextIO, name: str) -> Iterator[Record]:
         if header.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             cause = f"{where}: a quote spans tabs and line breaks, so this may be one row or several."
             raise InputError(cause, "Save the table as CSV or JSONL.")
-        yield Record(where, {key: "" if cell in _NULLS else cell for key, cell in zip(names, cells, strict=False)})
+        yield RawRow(where, {key: "" if cell in _NULLS else cell for key, cell in zip(names, cells, strict=False)})
 
 
 def _as_header(number: int, text: str) -> _Line:

@@ -10,7 +10,7 @@ from typing import TextIO
 import charset_normalizer
 
 from ...errors import InputError
-from .columns import Record
+from .columns import RawRow
 
 MAX_ROW_CHARS = 64_000_000
 _CHUNK_BYTES, _SAMPLE_BYTES = 2**12, 2**16
@@ -64,7 +64,7 @@ class TextStream(io.BytesIO):
         self._where = name
         self._row_chars = 0
 
-    def records(self, reader: Callable[[TextIO, str], Iterator[Record]]) -> Iterator[Record]:
+    def records(self, reader: Callable[[TextIO, str], Iterator[RawRow]]) -> Iterator[RawRow]:
         for record in reader(io.TextIOWrapper(self, "utf-8"), self._where):
             self._where, self._row_chars = record.where, 0
             yield record

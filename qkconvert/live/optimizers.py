@@ -1,4 +1,4 @@
-"""Carry the optimizers that are in use over to the patched model. To `Carry`, they are one more format."""
+"""Carry the optimizers that are in use over to the patched model. To `StateConversion`, they are one more format."""
 
 import copy
 from collections import Counter
@@ -16,9 +16,9 @@ from ..families.names import is_gain, is_output_bias, saved_beside
 from ..formats.format import CannotCarry, Key, OptimizerState, ParamGroup, ParamState, TrainingState
 from ..lazy import Lazy, leaves, map_leaves
 from ..progress import warn
-from .carry import Carry, checked_on_reading
-from .groups import regroup, training_of
-from .param_mapping import ParamMapping
+from ..resume.carry import StateConversion, checked_on_reading
+from ..resume.groups import regroup, training_of
+from ..resume.param_mapping import ParamMapping
 
 _WITHOUT = "Leave out optimizer=, and build a new one after patching."
 
@@ -41,7 +41,9 @@ class LiveOptimizer:
         """Do all that can fail, and touch nothing. Call the result once the model is patched."""
         mapping = ParamMapping(source, target)
         try:
-            carry = Carry(TrainingState([_on_the_host(self._neutral(each)) for each in self.optimizers]), mapping)
+            carry = StateConversion(
+                TrainingState([_on_the_host(self._neutral(each)) for each in self.optimizers]), mapping
+            )
         except CannotCarry as error:
             raise InputError(f"The optimizer can't be carried: {error.cause}.", _WITHOUT) from error
         for restart in carry.outcome.restarts:

@@ -13,8 +13,8 @@ from ..errors import InputError
 from ..families.architecture import Architecture
 from ..families.names import is_output_bias
 from . import internals
+from .checks import PATCH_FIRST
 from .kernels import is_kernel, keep_kernel_forward
-from .patchable import PATCH_FIRST
 
 # In the config of a model whose class has an `o_proj.bias` that its source lacked.
 UNUSED_OUTPUT_BIAS = "qk_norm_unused_output_bias"

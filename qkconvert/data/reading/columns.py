@@ -33,7 +33,7 @@ _CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 ColumnChooser = Callable[[Iterable[str], str], list[str]]  # given a table's names and its own, those to read
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     where: str  # such as "chats.csv, line 7"
     value: Any
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from ..checkpoint.adapter import open_adapter
 from ..checkpoint.checkpoint import Checkpoint, Name, Role, open_checkpoint
+from ..checkpoint.remembered import remembered_sources
 from ..checkpoint.tokenizer import tokenizer_files
-from ..engine.comparison import changed_settings, changed_tensors, recorded_cooling
-from ..engine.distance import check_comparable
 from ..errors import InputError
 from ..location import locate
-from ..output.sources import remembered_sources
 from ..results.record import Report
+from .comparison import changed_settings, changed_tensors, recorded_cooling
+from .distance import check_comparable
 
 
 def open_source_of(converted: Checkpoint, record: Report | None, source: Name, **opening: Any) -> Checkpoint:
