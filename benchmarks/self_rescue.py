@@ -19,9 +19,9 @@ from pathlib import Path
 import accelerate
 import torch
 import transformers
-from rescue import END, RAISED, held_out_batches, new_model, peak_logit, trainer_for
+from rescue import TINY, held_out_batches, peak_logit, prepare_text, trainer_for
 from safetensors.torch import load_file, save_file
-from stability import BATCH, prepare_text
+from stability import BATCH
 from torch.distributed.tensor import DTensor
 from training import held_out_loss
 from transformers.trainer_utils import get_last_checkpoint
@@ -41,13 +41,13 @@ def job(work, out, seed, setup):
         changes |= {"per_device_train_batch_size": BATCH // PROCESSES[setup], "ddp_backend": "gloo"}
     if setup == "zero":
         changes["deepspeed"] = zero_config()
-    trainer = trainer_for(new_model(seed), work, out, seed, **changes)
+    trainer = trainer_for(TINY, TINY.new_model(seed), work, out, seed, **changes)
     if setup == "fsdp":
         force_fsdp(trainer)
     trainer.add_callback(qkconvert.LogitWatch(rescue=setup != "alone"))
     trainer.train(resume_from_checkpoint=get_last_checkpoint(out) is not None)
 
-    if trainer.state.global_step == END:
+    if trainer.state.global_step == TINY.end:
         weights = trainer.model.state_dict()
         whole = {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in weights.items()}
         save_file({name: each.clone() for name, each in whole.items()}, final_weights(out, trainer.args.process_index))
@@ -96,11 +96,11 @@ def run_to_the_end(work, name, seed, setup, checkpoint=None):
 
 def describe(work, out):
     """The held-out loss and the peak logit at the end, by transformers alone, and the steps of the rescues."""
-    last = out / f"checkpoint-{END}"
+    last = out / f"checkpoint-{TINY.end}"
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(last))
     missing = model.load_state_dict(load_file(final_weights(out, 0)), strict=False).missing_keys
     assert not missing, missing
-    batches = held_out_batches(work)
+    batches = held_out_batches(TINY, work)
     history = json.loads((last / "trainer_state.json").read_text())["log_history"]
     rescues = [entry["step"] for entry in history if "rescue/ceiling" in entry]
     peak = max(peak_logit(model, batch) for batch in batches)
@@ -117,7 +117,7 @@ def compare(work, seed, setups):
     print(f"seed {seed}, left alone: {describe(work, alone)}", flush=True)
     for setup in setups:
         is_live = setup in ("one", "ddp")
-        out = run_to_the_end(work, setup, seed, setup, alone / f"checkpoint-{RAISED}" if is_live else None)
+        out = run_to_the_end(work, setup, seed, setup, alone / f"checkpoint-{TINY.raised}" if is_live else None)
         findings = [describe(work, out)]
         if setup == "ddp":
             findings.append(f"replicas equal: {are_equal(final_weights(out, 0), final_weights(out, 1))}")
@@ -136,7 +136,7 @@ def main():
     options = parser.parse_args()
 
     options.work.mkdir(parents=True, exist_ok=True)
-    prepare_text(options.rows, options.work)
+    prepare_text(TINY, options.rows, options.work)
     for seed in options.seeds:
         compare(options.work, seed, options.setups)
 

@@ -1,10 +1,11 @@
 """Time and memory for carrying a run's optimizer state, against a plain copy of the same files. Needs Linux.
 
     python benchmarks/state.py WORK_FOLDER [FORMAT ...]
+    python benchmarks/state.py WORK_FOLDER ranks
 
 Each format is saved with 0.5 GB and then 5 GB of Adam's moments, for Llamas that differ only in depth. It needs 25 GB
 of disk. The fit isn't timed, so the quickest one is used.
-Times are given into the page cache, and on to the disk.
+Times are given into the page cache, and on to the disk. `ranks` compares ZeRO 3 on 8 ranks and on 256, at one size.
 """
 
 import multiprocessing
@@ -25,7 +26,7 @@ from qkconvert.files import flush
 from qkconvert.output import staging
 from qkconvert.resume.run import SavedRun
 
-DEPTHS = (4, 41)
+DEPTHS, RANKS_DEPTH = (4, 41), 4
 ROUNDS = 3  # writing to pages that a virtual machine has not yet touched can take several times as long
 WIDTH, MLP = 1024, 4096
 LARGEST_STATE = 2 * 4 * WIDTH * MLP
@@ -140,8 +141,8 @@ def flush_all(folder):
             flush(path)
 
 
-def save(kind, folder, depth):
-    files = FORMATS[kind](folder, save_model(folder, depth))
+def save(kind, folder, depth, *ranks):
+    files = FORMATS[kind](folder, save_model(folder, depth), *ranks)
     flush_all(folder)
     return files
 
@@ -195,6 +196,21 @@ def describe(costs):
     yield f"the SHA-256 of the whole output then takes {costs['digest'].cpu_seconds:.1f} CPU seconds"
 
 
+def compare_ranks(work):
+    seconds = {}
+    for ranks in (8, 256):
+        folder = Path(work, f"ranks-{ranks}")
+        folder.mkdir(parents=True)
+        try:
+            files = in_a_fresh_process(save, "zero3", folder / "run", RANKS_DEPTH, ranks)
+            size = sum(file.stat().st_size for file in files)
+            seconds[ranks] = in_a_fresh_process(measure, folder, files)["carry"].cpu_seconds
+        finally:
+            shutil.rmtree(folder)
+        print(f"{ranks} ranks, {size / 1e9:.1f} GB: {seconds[ranks]:.1f} CPU seconds", flush=True)
+    print(f"256 ranks take {seconds[256] / seconds[8]:.2f} times as long as 8.")
+
+
 def main(work, *kinds):
     print(f"The largest parameter's state is {LARGEST_STATE / 1e6:.0f} MB.")
     for kind in kinds or FORMATS:
@@ -211,4 +227,7 @@ def main(work, *kinds):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) > 1 else sys.exit(__doc__)
+    if sys.argv[2:] == ["ranks"]:
+        compare_ranks(sys.argv[1])
+    else:
+        main(*sys.argv[1:]) if len(sys.argv) > 1 else sys.exit(__doc__)

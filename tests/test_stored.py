@@ -16,11 +16,13 @@ from qkconvert.healing.loop import Trainer
 from qkconvert.results.record import read_record
 
 STORED = Path(__file__).parent / "stored"
-V1, V030 = STORED / "v1", STORED / "0.3.0"
+V1, V030, V04 = STORED / "v1", STORED / "0.3.0", STORED / "0.4"
 RUN = ("--teacher", V1 / "source", "--recipe", V1 / "recipe.yaml")
 
 
-@pytest.mark.parametrize("name", ["v1/converted", "v1/per-head", "v1/healed", "0.3.0/converted"])
+@pytest.mark.parametrize(
+    "name", ["v1/converted", "v1/per-head", "v1/healed", "0.3.0/converted", "0.4/converted", "0.4/healed"]
+)
 def test_a_stored_folder_verifies_and_heals(out, name):
     recorded = json.loads((STORED / name / "qkconvert.json").read_text())
     verification = qkconvert.verify(V1 / "source", STORED / name, tokens=256)
@@ -29,7 +31,7 @@ def test_a_stored_folder_verifies_and_heals(out, name):
 
     report = qkconvert.heal(STORED / name, out, teacher=V1 / "source", recipe=V1 / "recipe.yaml")
     assert len(report.healing) == len(recorded["healing"]) + 1
-    assert report.fit_version is None
+    assert report.fit_version == recorded.get("fit_version")
     assert tiny.kl(tiny.load(V1 / "source"), tiny.load(out)) < 0.05
 
 
@@ -47,10 +49,11 @@ def assert_holds(opened, stored):
 
 @pytest.mark.parametrize("path", sorted(STORED.rglob("qkconvert.json")), ids=lambda path: str(path.relative_to(STORED)))
 def test_a_stored_record_opens_whole(path):
-    stored, record = json.loads(path.read_text()), read_record(path)
+    stored = json.loads(path.read_text())
+    record = qkconvert.Reversion.model_validate(stored) if "reverted_from" in stored else read_record(path)
     stored.pop("files", None)  # the manifest is no part of the report
     assert_holds(record.model_dump(mode="json"), stored)
-    assert (record.fit_version, record.options.bias) == (None, False)
+    assert V04 in path.parents or (record.fit_version, record.options.bias) == (None, False)
 
 
 def test_a_new_record_says_which_fit_made_it_even_after_healing(converted_of, out):
@@ -155,4 +158,26 @@ def test_a_rescued_checkpoint_can_be_rescued_again_with_its_state(tmp_path, out)
     assert (report.resume.step, report.ceiling <= 40) == (resuming.SAVED, True)
     trainer = resuming.trainer(tiny.load(out), tmp_path / "run")
     trainer.train(resume_from_checkpoint=str(out))
+    assert {state["step"].item() for state in trainer.optimizer.state.values()} == {resuming.STEPS}
+
+
+def test_what_0_4_wrote_reverts_as_it_did(out):
+    assert qkconvert.verify(V1 / "source", V04 / "reverted", tokens=256).passed
+    qkconvert.revert(V04 / "converted", out, tokens=tiny.TOKENS)
+    assert tiny.kl(tiny.load(V04 / "reverted"), tiny.load(out)) < 1e-4
+
+
+def test_a_healing_run_that_0_4_began_ends_as_it_would_have(tmp_path, out, steps):
+    shutil.copytree(V04 / "stopped-heal", tmp_path / "out.partial")
+    report = qkconvert.heal(V04 / "converted", out, teacher=V1 / "source", recipe=V030 / "recipe.yaml")
+    assert len(steps) == 4
+    whole = read_record(V04 / "healed/qkconvert.json")
+    assert report.healing[0].kl_by_step == pytest.approx(whole.healing[0].kl_by_step, rel=1e-2)
+
+
+def test_a_run_that_0_4_rescued_resumes_and_can_be_rescued_again(tmp_path, out):
+    run = shutil.copytree(V04 / "new-run", tmp_path / "run")
+    assert qkconvert.rescue(run, out, tokens=tiny.TOKENS).resume.step == resuming.SAVED
+    trainer = resuming.trainer(tiny.load(run / "model"), run)
+    trainer.train(resume_from_checkpoint=True)
     assert {state["step"].item() for state in trainer.optimizer.state.values()} == {resuming.STEPS}

@@ -14,7 +14,7 @@ from ..logits import INITIAL_LOGIT, MAX_CENTERED_LOGIT
 from ..results.diagnosis import LogEntry, Trouble
 
 _LEAST_RISE, _LEAST_SHARE = 0.05, 0.05  # of the loss, in nats and of its best
-_NOISE_MULTIPLE = 6
+_NOISE_MULTIPLE = 9  # a third of this only makes up for the best so far being a lucky one
 _SMOOTH_STEPS = 5  # an entry that averages so many steps can be believed by itself
 _WIDTHS = (1, 3, 9, 27)  # of the running medians, in entries
 _FEWEST_ENTRIES = 5

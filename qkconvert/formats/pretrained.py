@@ -131,8 +131,7 @@ def _damaged(path: Path, error: BaseException) -> InputError:
 
 def write_shards(folder: Path, tensors: Tensors, on_written: Callable[[Path], None] = flush) -> None:
     """Write the tensors in their order, and any index. The library's own writer needs a whole shard in memory."""
-    for earlier in folder.glob("model*.safetensors*"):  # an abandoned pass may have had another number of shards
-        earlier.unlink()
+    remove_shards(folder)  # an abandoned pass may have had another number of them
     shards: list[dict[str, Lazy]] = [{}]
     for key, tensor in tensors.items():
         if shards[-1] and total_bytes(shards[-1]) + tensor.nbytes > SHARD_BYTES:
@@ -146,6 +145,11 @@ def write_shards(folder: Path, tensors: Tensors, on_written: Callable[[Path], No
         weight_map |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         _write_index(folder, dict(sorted(weight_map.items())), total_bytes(tensors))
+
+
+def remove_shards(folder: Path) -> None:
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
 
 
 def write_for_accelerate(folder: Path, state: Tensors) -> None:

@@ -96,7 +96,9 @@ class Diagnosis(Result):
     def advice(self) -> str:
         name = PurePath(self.checkpoint).name
         if not self.has_lasting_trouble:
-            return f"Add QK-norm to {name}, before the loss suffers." if self.blames_logits else "Carry on as you are."
+            if self.blames_logits:
+                return f"Add QK-norm to {name}, before the loss suffers."
+            return "There is no need to go back." if self.trouble else "Carry on as you are."
         back = f"Go back to {name}, which gives up {self.steps_given_up:,} steps"
         if self.is_damaged:
             back = f"No checkpoint from before that is left, so go on from {name}"

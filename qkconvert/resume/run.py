@@ -15,7 +15,7 @@ from ..families.architecture import Architecture
 from ..files import write_json
 from ..formats.format import CannotCarry, Format, OptimizerState, TrainingState
 from ..formats.parts import TRAINER_STATE, SavedParts, has_optimizer_files
-from ..formats.pretrained import entry_file, write_for_accelerate, write_shards
+from ..formats.pretrained import entry_file, remove_shards, write_for_accelerate, write_shards
 from ..lazy import total_bytes
 from ..location import locate
 from ..results.resumption import PART_NAMES, Lost, Part, Resumption
@@ -25,7 +25,7 @@ from .param_mapping import ParamMapping
 from .rates import with_rates_scaled
 from .script import Script, has_reference_model
 from .weight_copies import WeightCopies
-from .weights import holds_model, in_place_of, read_state_dict, with_saved_prefix
+from .weights import holds_model, in_place_of, read_state_dict, saved_prefix, with_saved_prefix
 
 ACCEPT_FLAG = "--allow-state-loss"
 # Without any other part, a trainer could resume from the rest wrongly and say nothing. Then none of it is written.
@@ -154,10 +154,11 @@ class SavedRun:
 
     def restore_prefix(self, model: Path, checkpoint: Path) -> None:
         """Where a module holds the model, the Trainer loads the weights under that module's names, and skips others."""
-        if self._saved and self._saved.saved_by == "trainer" and entry_file(self._source.location):
+        is_trainers = self._saved and self._saved.saved_by == "trainer" and entry_file(self._source.location)
+        if is_trainers and saved_prefix(self._source):
+            remove_shards(checkpoint)  # first, since they are links to those that are read
             tensors = stored_weights(Inventory(locate(model)), self._target.name_of).tensors
-            if not tensors.keys() & (prefixed := with_saved_prefix(tensors, self._source)).keys():
-                write_shards(checkpoint, prefixed)
+            write_shards(checkpoint, with_saved_prefix(tensors, self._source))
 
     def _make_plan(self, saved: SavedParts, heals: bool) -> _Plan | None:
         self.lost += saved.damage

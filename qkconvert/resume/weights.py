@@ -38,11 +38,14 @@ def read_state_dict(folder: Path, source: Checkpoint, target: Architecture) -> d
     return state
 
 
+def saved_prefix(source: Checkpoint) -> str:
+    return wrapper_prefix({name: tensor.key for name, tensor in source.weights.items()})
+
+
 def with_saved_prefix(tensors: Tensors, source: Checkpoint) -> dict[str, Lazy]:
     """Under the names that the run's wrappers give them."""
-    keys = {name: tensor.key for name, tensor in source.weights.items()}
-    prefix, owns = wrapper_prefix(keys), source.architecture.owns
-    return {prefix + name if owns(name) else keys.get(name, name): tensor for name, tensor in tensors.items()}
+    prefix, owns = saved_prefix(source), source.architecture.owns
+    return {prefix + name if owns(name) else source.weights[name].key: tensor for name, tensor in tensors.items()}
 
 
 def holds_model(saved: Tensors, source: Checkpoint) -> bool | None:
