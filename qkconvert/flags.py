@@ -1,4 +1,4 @@
-"""The commands and their flags, as data. The parser and docs/flags.md are made from it.
+"""The commands and their flags, as data. The parser and docs/reference/flags.md are made from it.
 
 A command's flags are the parameters of the function of the same name. Their values are checked in options.py.
 """

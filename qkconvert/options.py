@@ -109,7 +109,7 @@ BEFORE_THEIR_KEYS = {"optimizer": "adam", "train_biases": False, "spread_share":
 
 
 class Recipe(Options):
-    """How to heal. docs/healing.md describes each key.
+    """How to heal. docs/reference/healing.md describes each key.
 
     Version 1 is frozen. Another default, or a new key that changes what a stored recipe does, makes version 2.
     """

@@ -1,4 +1,4 @@
-"""What each runtime gets wrong with a converted model. docs/runtimes.md says how each row is known."""
+"""What each runtime gets wrong with a converted model. docs/reference/runtimes.md says how each row is known."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

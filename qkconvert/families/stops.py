@@ -1,7 +1,7 @@
 """Config keys that stop a program which would otherwise run a converted model wrongly, and say nothing.
 
 Each is read by that one program, which quotes the value that it can't use. All others pass it by, and it outlives
-`save_pretrained`. docs/runtimes.md says how each was checked.
+`save_pretrained`. docs/reference/runtimes.md says how each was checked.
 """
 
 from .family import RawConfig

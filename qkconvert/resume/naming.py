@@ -1,4 +1,4 @@
-"""The names of an optimizer's parameters, where it only numbers them. docs/optimizers.md lists what is tried.
+"""The names of an optimizer's parameters, where it only numbers them. docs/reference/optimizers.md lists what is tried.
 
 Scripts choose by name, so they treat all parameters of a *kind* alike, such as every layer's q_proj.weight. The search
 therefore gives each kind to one group or freezes it, and keeps the ways in which every saved shape agrees.
