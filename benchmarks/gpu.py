@@ -24,9 +24,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # so that a clone runs with nothing installed but the requirements
 
-from phases import timed_phases  # noqa: E402
-
 import qkconvert  # noqa: E402
+from benchmarks import common  # noqa: E402
+from benchmarks.cost.phases import timed_phases  # noqa: E402
 from qkconvert.devices import choose_device  # noqa: E402
 
 LLAMA_3_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -65,8 +65,7 @@ def text_rows():
 def kl(source, other):
     """By transformers alone, in fp32 on the CPU."""
     loaded = [AutoModelForCausalLM.from_pretrained(m) if isinstance(m, Path) else m for m in (source, other)]
-    a, b = (model.cpu().float()(text_rows()[:16]).logits.log_softmax(-1) for model in loaded)
-    return (a.exp() * (a - b)).sum(-1).mean().item()
+    return common.kl(*(model.cpu().float()(text_rows()[:16]).logits for model in loaded)).mean().item()
 
 
 def check_verbs(table, source, work, device, fit):

@@ -1,7 +1,10 @@
 import os
 import tempfile
+from pathlib import Path
 
+_TESTS = Path(__file__).parent
 os.environ["HF_ASSETS_CACHE"] = (_ASSETS := tempfile.TemporaryDirectory()).name  # conversions note their sources there
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (_TESTS.parent, _TESTS / "support")))  # for child processes
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and child processes must round alike

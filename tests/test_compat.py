@@ -19,7 +19,7 @@ import transformers
 import qkconvert
 from qkconvert import compat
 
-ROOT = Path(__file__).parents[1]
+ROOT = tiny.ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
@@ -32,7 +32,7 @@ def imported_by(*files):
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     modules = [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    roots = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"qkconvert", "phases"}
+    roots = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"qkconvert", "benchmarks"}
     known = packages_distributions()
     return {normal(known[root][0]) for root in roots}
 
@@ -40,7 +40,7 @@ def imported_by(*files):
 def test_the_requirements_are_what_is_imported():
     declared = set(map(normal, PROJECT["dependencies"])) - {"protobuf"}  # sentencepiece imports it
     assert imported_by(*(ROOT / "qkconvert").rglob("*.py")) == declared | {"pillow"}  # the extra for images
-    assert imported_by(ROOT / "benchmarks/gpu.py", ROOT / "benchmarks/phases.py") <= declared
+    assert imported_by(*(ROOT / f"benchmarks/{name}.py" for name in ("gpu", "common", "cost/phases"))) <= declared
 
 
 def test_activation_checkpointing_is_seen():
@@ -99,6 +99,6 @@ def test_a_target_that_transformers_lacks_is_refused_by_name(tmp_path, out, refu
 @pytest.mark.skipif("OTHER_PYTHON" not in os.environ, reason="needs a second environment, which .ci/run names")
 @pytest.mark.parametrize("order", [1, -1], ids=["from-here", "to-here"])
 def test_what_one_version_writes_another_loads_and_resumes(tmp_path, order):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_MODULES_CACHE": str(tmp_path / "modules")}
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     for python, job in zip([sys.executable, os.environ["OTHER_PYTHON"]][::order], ("write", "read"), strict=True):
-        subprocess.run([python, ROOT / "tests/across_versions.py", job, tmp_path], check=True, env=environment)
+        subprocess.run([python, tiny.SUPPORT / "across_versions.py", job, tmp_path], check=True, env=environment)

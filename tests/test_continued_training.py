@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
@@ -15,7 +14,7 @@ import trl
 
 import qkconvert
 
-DOC = (Path(__file__).parents[1] / "docs/training.md").read_text("utf-8")
+DOC = "".join((tiny.ROOT / page).read_text("utf-8") for page in ("docs/training.md", "docs/reference/watching.md"))
 SNIPPETS = re.findall(r"```python\n(.*?)```", DOC, re.DOTALL)
 ARGUMENTS = {"max_steps": 8, "learning_rate": 5e-4, "use_cpu": True, "report_to": [], "save_strategy": "no"}
 IDS = tiny.IDS[:, :32]
@@ -40,27 +39,24 @@ def patched(converted_of, tmp_path, monkeypatch):
     return tmp_path / "patched"
 
 
-@pytest.mark.parametrize("trainer", ["transformers.Trainer(", "trl.SFTTrainer("])
-def test_the_lora_snippets_train_every_gain(patched, trainer):
-    names = {"peft": peft, "torch": torch, "AutoModelForCausalLM": transformers.AutoModelForCausalLM}
-    names["rows"] = datasets.Dataset.from_list(ROWS)
-    short_arguments = partial(transformers.TrainingArguments, **ARGUMENTS)
-    names["transformers"] = SimpleNamespace(Trainer=transformers.Trainer, TrainingArguments=short_arguments)
-    names["trl"] = SimpleNamespace(SFTTrainer=trl.SFTTrainer, SFTConfig=partial(trl.SFTConfig, **ARGUMENTS))
-    for holding in ("peft.LoraConfig", trainer, "merge_and_unload"):
-        run_snippet(holding, names)
+@pytest.mark.parametrize(
+    ("trainer", "arguments"), [(transformers.Trainer, transformers.TrainingArguments), (trl.SFTTrainer, trl.SFTConfig)]
+)
+def test_the_lora_snippet_trains_every_gain(patched, trainer, arguments):
+    library = {"Trainer": trainer, "TrainingArguments": partial(arguments, **ARGUMENTS)}
+    library["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
+    names = {"transformers": SimpleNamespace(**library), "rows": datasets.Dataset.from_list(ROWS)}
+    run_snippet("peft.LoraConfig", names)
 
     before, after = tiny.load(patched), names["merged"]
     assert (gains(after) != gains(before)).all()
     assert after(IDS, labels=IDS).loss < before(IDS, labels=IDS).loss
 
 
-def test_the_loop_snippet(source_of):
-    model, logged = tiny.load(source_of()), []
-    names = {"qkconvert": qkconvert, "model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-5)}
-    names |= {"tokenizer": tiny.tokenizer(), "batches": [dict.fromkeys(("input_ids", "labels"), IDS[:1, :4])] * 50}
-    run_snippet("watch.step", names | {"tracker": SimpleNamespace(log=lambda figures, step: logged.append(step))})
-    assert logged == [50]
+def test_the_loop_snippet(source_of, capsys):
+    names = {"qkconvert": qkconvert, "model": tiny.load(source_of()), "torch": torch, "tokenizer": tiny.tokenizer()}
+    run_snippet("watch.step", names | {"batches": [dict.fromkeys(("input_ids", "labels"), IDS[:1, :4])] * 50})
+    assert capsys.readouterr().out.split()[::2] == ["50"]
 
 
 @pytest.mark.parametrize(("is_cast", "warnings"), [(False, 1), (True, 0)])

@@ -3,11 +3,11 @@
 import ast
 import graphlib
 import re
-from pathlib import Path
 
 import pytest
+import tiny
 
-ROOT = Path(__file__).parents[1]
+ROOT = tiny.ROOT
 FILES = sorted((ROOT / "qkconvert").rglob("*.py"))
 TABLE = (ROOT / "docs" / "architecture.md").read_text().partition("## Layout")[2].partition("\n## ")[0]
 ROWS = [re.findall(r"`(\w+)(?:/|\.py)`", line.split("|")[1]) for line in TABLE.splitlines() if line.startswith("| `")]

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +14,7 @@ from qkconvert.fit import FIT_VERSION
 from qkconvert.healing.loop import Trainer
 from qkconvert.results.record import read_record
 
-STORED = Path(__file__).parent / "stored"
+STORED = tiny.STORED
 V1, V030, V04 = STORED / "v1", STORED / "0.3.0", STORED / "0.4"
 RUN = ("--teacher", V1 / "source", "--recipe", V1 / "recipe.yaml")
 

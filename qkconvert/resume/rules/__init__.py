@@ -1,6 +1,7 @@
 """What each optimizer keeps for a parameter. A new optimizer is an entry in `RULES`, and one in tests/optimizers.py.
 
-A saved state doesn't name its optimizer, so a rule is known by its keys. docs/reference/optimizers.md explains the roles.
+A saved state doesn't name its optimizer, so a rule is known by its keys.
+docs/reference/optimizers.md explains the roles.
 """
 
 from dataclasses import dataclass, field
