@@ -92,21 +92,9 @@ class Run:
 
     def open(self, saved: SavedStep) -> Checkpoint:
         if saved not in self._opened:
-            location, lent = saved.inventory.location, dict(self._given)
-            self.borrowed[saved] = {}
-            for part, holds in (("config", _has_config), ("tokenizer", _has_tokenizer)):
-                is_needed = not (
-                    lent[part] or holds(saved.path) or SETTINGS_FILE in location.sizes
-                )  # an adapter names its base
-                if is_needed and (place := self._find(saved, holds)):
-                    lent[part] = self.borrowed[saved][part] = place
-            self._opened[saved] = open_checkpoint(
-                saved.inventory,
-                self._role,
-                trust_remote_code=self._trusts_code,
-                config=lent["config"],
-                tokenizer=lent["tokenizer"],
-            )
+            self.borrowed[saved] = self._borrow_for(saved)
+            lent: dict[str, Any] = self._given | self.borrowed[saved] | {"trust_remote_code": self._trusts_code}
+            self._opened[saved] = open_checkpoint(saved.inventory, self._role, **lent)
         return self._opened[saved]
 
     def log(self) -> list[dict[str, Any]]:
@@ -128,18 +116,18 @@ class Run:
 
     def pointers_to(self, saved: SavedStep) -> dict[str, str]:
         """The files beside the checkpoints that name one of them, such as `latest`, as they would name this one."""
-        names = {each.name: saved.name for each in self.steps} | {
-            str(each.step): str(saved.step) for each in self.steps
-        }
-        found = {}
-        for path in self.folder.glob(f"*{LATEST}*") if len(self.steps) > 1 or not self.named else ():
-            if (
-                path.is_file()
-                and path.stat().st_size < _POINTER_BYTES
-                and (name := names.get(path.read_text("latin-1").strip()))
-            ):
-                found[path.name] = name
-        return found
+        renamed = {each.name: saved.name for each in self.steps}
+        renamed |= {str(each.step): str(saved.step) for each in self.steps}
+        small = (path for path in self.folder.glob(f"*{LATEST}*") if _is_small_file(path))
+        contents = {path.name: path.read_text("latin-1").strip() for path in small}
+        return {file: renamed[content] for file, content in contents.items() if content in renamed}
+
+    def _borrow_for(self, saved: SavedStep) -> dict[str, str]:
+        if SETTINGS_FILE in saved.inventory.location.sizes:  # an adapter names its base
+            return {}
+        tests = {"config": _has_config, "tokenizer": _has_tokenizer}
+        lacking = {part: holds for part, holds in tests.items() if not self._given[part] and not holds(saved.path)}
+        return {part: place for part, holds in lacking.items() if (place := self._find(saved, holds))}
 
     def _find(self, saved: SavedStep, holds: Callable[[Path], bool]) -> str | None:
         """In the checkpoint, around it, in another one, or in the model that the run began from."""
@@ -221,6 +209,10 @@ def _entries(folder: Path) -> list[Path]:
 
 def _pattern(path: Path) -> str:
     return re.sub(r"[\d.]+", "#", path.name)
+
+
+def _is_small_file(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size < _POINTER_BYTES
 
 
 def _has_config(folder: Path) -> bool:

@@ -59,31 +59,34 @@ class Judgement:
         """The log leaves open only the checkpoints between its last good entry and its first bad one."""
         good = sum(saved.step < trouble.after for saved in self._steps)
         bad = sum(saved.step < trouble.by for saved in self._steps)
-        reference = (
-            self._measured.sound([*reversed(self._steps[:good]), *self._steps[good:bad]]) if good < bad else None
-        )
-        self.sound_until = (
-            self._bisect(reference, max(good, self._steps.index(reference) + 1), bad) if reference else good
-        )
+        self.sound_until = good
+        if good < bad and (reference := self._measured.sound([*reversed(self._steps[:good]), *self._steps[good:bad]])):
+            self.sound_until = self._bisect(reference, max(good, self._steps.index(reference) + 1), bad)
 
     def _find_in_checkpoints(self) -> Trouble | None:
         """For a log that is missing, coarse or noisy."""
-        first, last = self._steps.index(self._first), self._steps.index(self.last)
-        spread = sorted({first + round(part * (last - first) / (_SAMPLES - 1)) for part in range(_SAMPLES)})
-        samples = [self._steps[index] for index in spread if self._loss(self._steps[index]) is not None]
-        best = min(samples, key=lambda saved: self._loss(saved) or 0, default=None)
+        samples = self._samples()
+        best = min(samples.values(), key=lambda saved: self._loss(saved) or 0, default=None)
         if best is None or not self._is_worse(self.last, best):
             return self._nan_after_the_last()
-        good = max(
-            self._steps.index(saved) for saved in samples if saved.step >= best.step and not self._is_worse(saved, best)
-        )
-        bad = min(self._steps.index(saved) for saved in samples if self._steps.index(saved) > good)
+        good = max(index for index, saved in samples.items() if not self._is_worse(saved, best))
+        bad = min(index for index in samples if index > good)
         self.sound_until = self._bisect(best, good + 1, bad)
-        after, by = (self._steps[index].step for index in (self.sound_until - 1, self.sound_until))
-        losses = {"loss_before": self._loss(best), "loss_after": self._loss(self.last)}
-        trouble = Trouble.model_validate({"kind": "held-out loss", "after": after, "by": by} | losses)
-        explained = self.log.explained(trouble, after)
+        trouble = Trouble(
+            kind="held-out loss",
+            after=self._steps[self.sound_until - 1].step,
+            by=self._steps[self.sound_until].step,
+            loss_before=self._loss(best),
+            loss_after=self._loss(self.last),
+        )
+        explained = self.log.explained(trouble, trouble.after)
         return explained if explained.rates else self.log.explained(trouble, best.step)
+
+    def _samples(self) -> dict[int, SavedStep]:
+        """A few that have a loss, evenly from the first to the last, by their places in the run."""
+        first, last = self._steps.index(self._first), self._steps.index(self.last)
+        places = (first + round(part * (last - first) / (_SAMPLES - 1)) for part in range(_SAMPLES))
+        return {index: self._steps[index] for index in places if self._loss(self._steps[index]) is not None}
 
     def _nan_after_the_last(self) -> Trouble | None:
         later = self._steps[self._steps.index(self.last) + 1 :]
@@ -118,11 +121,8 @@ class Judgement:
         peaks = [self._peak(saved) for saved in (damaged, self.last) if saved]
         if not any(has_exploded(peak, level) for peak in [*peaks, *self.log.values("peak_logit", self.trouble.after)]):
             return None
-        return (
-            "exploded with it"
-            if not damaged or peaks[0] > LOGIT_GROWTH * level or peaks[0] > LARGE_LOGIT
-            else "exploded later"
-        )
+        was_calm_at_first = damaged and peaks[0] <= min(LOGIT_GROWTH * level, LARGE_LOGIT)
+        return "exploded later" if was_calm_at_first else "exploded with it"
 
     def _state_of_logits(self) -> Logits:
         peak = self._peak(self.last)
@@ -138,11 +138,10 @@ class Judgement:
         return self.log.initial_peak or self._peak(self._first)
 
     def _peaks_to_name(self, before: SavedStep | None) -> dict[int, float]:
-        start = (
-            before
-            if before and before is not self.last and not has_exploded(self._peak(before), self._born_with)
-            else self._first
-        )
+        """The latest, and the last from before they grew."""
+        start = self._first
+        if before and before is not self.last and not has_exploded(self._peak(before), self._born_with):
+            start = before
         return {saved.step: self._peak(saved) for saved in (start, self.last)}
 
     def _peak(self, saved: SavedStep) -> float:

@@ -12,6 +12,7 @@ from .columns import KNOWN, LABELS, NoTextError, RawRow, columns_to_read, names_
 _HEADER_WITHIN = 200  # lines
 _SEPARATORS = "\x1f,\t;|"  # the first is in no text, so in a table of one column a comma is text
 _NULLS = {"NULL", "null", "\\N", "NA", "NaN", "#N/A"}  # how databases, R and spreadsheets write an empty cell
+_MOST_TITLES = 3  # above a single column, where a title looks like a row
 _ONE_WORD = re.compile(r"[\w-]{1,20}", re.ASCII)
 _QUOTE_IT = 'Put quotes around cells that hold a separator, line break or quote, and write a quote inside as "".'
 _NAME_THEM = "Start the file with a header that names a column 'text', or a pair 'prompt' and 'completion'."
@@ -102,7 +103,8 @@ def _refuse_row_of_a_table(header: _Line, above: list[_Line], name: str) -> None
     is_in_a_cell = sum(line.text.count('"') for line in above) % 2 == 1
     tabular = [line for line in above if header.is_padded or not line.is_padded]  # "Export, March" is a title
     has_table_above = any(len(line.names) >= len(header.names) for line in tabular)
-    if is_in_a_cell or (has_table_above and header.has_unknown_names):
+    is_far_down = len(header.names) == 1 and sum(bool(line.names) for line in above) > _MOST_TITLES
+    if is_in_a_cell or is_far_down or (has_table_above and header.has_unknown_names):
         first = _first_with_columns(above)
         found = ", ".join(map(repr, first.names))
         cause = f"{name}, line {first.number}: no column is known to hold the text; found {found:.300}."
