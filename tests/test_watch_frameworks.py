@@ -42,6 +42,7 @@ def liger(monkeypatch):
 
     @ligers
     def fused_loss(self, input_ids=None, labels=None, **inputs):
+        assert self.config.pretraining_tp == 1  # as Liger's checks, though Qwen3 has no such key
         calls.append("loss")
         return stock_forward(self, input_ids, labels=labels, **inputs)
 
@@ -71,6 +72,12 @@ def test_a_run_with_ligers_kernels_is_rescued_and_keeps_them(tmp_path, liger, is
     assert_same_weights(
         run(tmp_path, liger(second), max_steps=6, resume=str(tmp_path / "checkpoint-4")).model, trainer.model
     )
+
+
+def test_ligers_fused_loss_is_kept_under_mixed_precision(tmp_path, liger):
+    trainer = run(tmp_path, liger(), max_steps=5, bf16=True, per_device_train_batch_size=4)
+    assert rescues(trainer) == [4]
+    assert liger.calls[-3:] == ["loss", "mlp", "mlp"]
 
 
 def test_a_watched_run_is_never_asked_for_its_parameters_names(tmp_path):

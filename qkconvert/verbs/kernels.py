@@ -5,6 +5,7 @@ It replaces them in transformers' modules, for the whole process. The run's mode
 
 import functools
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from unittest import mock
 from torch import nn
 
 _SAME_ARITHMETIC = ("liger_kernel.",)  # whose modules compute what those that they replace do
+_SET_ASIDE: dict[tuple[Any, str], Any] = {}  # the kernel of each owner and attribute, within `stock_classes`
 
 
 def is_kernel(value: Any) -> bool:
@@ -29,14 +31,23 @@ def stock_classes() -> Iterator[None]:
         for name, module in list(sys.modules.items()):
             if name.startswith("transformers.models.") and ".modeling_" in name:
                 for owner, attribute, original in _replaced_in(module):
+                    patches.enter_context(mock.patch.dict(_SET_ASIDE, {(owner, attribute): vars(owner)[attribute]}))
                     patches.enter_context(mock.patch.object(owner, attribute, original))
         yield
 
 
-def keep_kernel_forward(module: nn.Module) -> None:
-    """Call before its class changes. The old class's forward may fuse the loss, which the run's memory needs."""
-    if is_kernel(forward := type(module).forward) and "forward" not in vars(module):
+def keep_kernel_forward(module: nn.Module, twin: nn.Module) -> None:
+    """Call before it takes its twin's class and config. Its forward may fuse the loss, which the run's memory needs."""
+    forward: Any = vars(module).get("forward") or _SET_ASIDE.get((type(module), "forward"))
+    kernel = inspect.unwrap(forward)  # mixed precision wraps it
+    if not is_kernel(kernel):
+        return
+    if "forward" not in vars(module) and type(module) is not type(twin):
         module.forward = MethodType(forward, module)
+    if "config" in vars(twin):
+        for key in kernel.__code__.co_names:  # it reads keys that only the old family has
+            if key in vars(module.config) and not hasattr(twin.config, key):
+                setattr(twin.config, key, getattr(module.config, key))
 
 
 def _replaced_in(module: ModuleType) -> Iterator[tuple[Any, str, Any]]:

@@ -76,6 +76,7 @@ def _become(module: Any, twin: Any) -> None:
     """Take the twin's config, class and children."""
     if is_kernel(type(module)):
         return
+    keep_kernel_forward(module, twin)
     if "config" in vars(twin):
         # A vision tower may have kernels of its own.
         internals.set_attention_kernel(twin.config, internals.attention_kernel(module.config))
@@ -99,7 +100,6 @@ def _become(module: Any, twin: Any) -> None:
 
 def _take_class(module: Any, twin: nn.Module) -> None:
     """The module keeps its state and its mode, and takes the settings that the new class expects."""
-    keep_kernel_forward(module)
     module.__class__ = type(twin)
     for name, value in vars(twin).items():
         is_mode = name in ("training", "gradient_checkpointing")
