@@ -108,6 +108,18 @@ def test_when_it_restarts(arguments, restarts):
     assert done.stderr.splitlines()[-1].endswith("resume from checkpoint-2.")
 
 
+def test_a_stop_counts_even_if_a_shell_script_loses_its_exit_code():
+    stopping = [sys.executable, "-c", STOPPING, "stopped on one node", "a"]
+    done = watch("--rescue", program=["sh", "-c", '"$@"; true', "sh", *stopping])
+    assert (done.returncode, done.stdout.split()) == (75, ["None", *["checkpoint-2"] * MOST_RESTARTS])
+
+
+def test_a_command_that_restarts_its_own_run_is_left_to_it():
+    restarting = STOPPING.replace("sys.exit(1)", 'tell_launcher("attached", "a"); tell_launcher("measured")')
+    done = watch("--rescue", program=[sys.executable, "-c", restarting, "stopped on one node", "a"])
+    assert (done.returncode, done.stdout, done.stderr) == (0, "None\n", "")
+
+
 @pytest.fixture
 def script(tmp_path):
     calm().save_pretrained(tmp_path / "source")

@@ -14,7 +14,7 @@ from ..errors import InputError, first_line
 from ..options import EXIT_CHECK_FAILED, EXIT_RESTART
 from ..progress import say
 from . import sweeper
-from .journal import VARIABLE, Journal
+from .journal import STOPS, VARIABLE, Journal
 
 MOST_RESTARTS = 3
 _HOOK = Path(__file__).with_name("hook")
@@ -31,7 +31,8 @@ def watch(command: Sequence[str], every: int, rescue: bool) -> int:
             stops = len(_stops(journal))
             code, was_signalled = _run(command, journal)
             sweeper.sweep(journal)
-            if code == 0 or was_signalled or len(_stops(journal)) == stops:
+            # Not by the exit code, which a shell script around the training may have lost.
+            if was_signalled or len(_stops(journal)) == stops or not journal.is_stopped():
                 return _with_last_words(code, journal)
             checkpoint = journal.checkpoint_to_resume()
             if checkpoint is None or restarts == MOST_RESTARTS:
@@ -42,7 +43,7 @@ def watch(command: Sequence[str], every: int, rescue: bool) -> int:
 
 
 def _stops(journal: Journal) -> list[str]:
-    return journal.details("stopped on one node", "stopped on several nodes")
+    return journal.details(*STOPS)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ Kind = Literal[
     "stopped on one node",  # for a restart, after a sharded run's rescue
     "stopped on several nodes",
 ]
+STOPS: tuple[Kind, ...] = ("stopped on one node", "stopped on several nodes")
 
 
 class Event(NamedTuple):
@@ -46,9 +47,17 @@ class Journal:
 
     def details(self, *kinds: Kind) -> list[str]:
         """Of the events of those kinds, oldest first."""
+        return [event.detail for event in self._events(*kinds)]
+
+    def is_stopped(self) -> bool:
+        """For a rescue, and not started again by the command itself, as `torchrun --max-restarts` would."""
+        events = self._events("attached", *STOPS)
+        return bool(events) and events[-1].kind in STOPS
+
+    def _events(self, *kinds: Kind) -> list[Event]:
         with suppress(FileNotFoundError):
             events = (Event(*json.loads(line)) for line in Path(self.path).read_text("utf-8").splitlines())
-            return [event.detail for event in events if event.kind in kinds]
+            return [event for event in events if event.kind in kinds]
         return []
 
     def checkpoint_to_resume(self) -> str | None:
