@@ -45,6 +45,7 @@ FRAMEWORKS = (
         {
             **{"model": "{model}", "model_type": "{model_type}", "template": "{template}"},
             **{"output_dir": "{run}", "resume_from_checkpoint": "{checkpoint}"},
+            "add_version": False,  # in a dated folder, its saves would lie below the one that it resumed from
         },
     ),
     Framework(
