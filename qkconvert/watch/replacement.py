@@ -15,13 +15,16 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoint.checkpoint import open_checkpoint
+from ..devices import choose_device, plain_torch
 from ..errors import InputError
 from ..files import MAX_HISTORY_BYTES, read_json, replacing, write_json
 from ..formats.parts import TRAINER_STATE
 from ..logits import RESCUE_CEILING
 from ..progress import say, warn
 from ..results.record import RECORD_FILE, Report, read_record
-from ..verbs.convert import convert
+from ..verbs.convert import Converting
+from ..verbs.job import run_job
 from .checkpoints import set_aside
 from .rescue import OPTIONS, rescue_figures
 
@@ -115,10 +118,13 @@ class Replacement:
         if code:
             raise InputError(f"Converting {self.checkpoint} ended with exit code {code}.", "Its message is above.")
 
-    def convert(self, device: str) -> None:
+    def convert(self, device: torch.device) -> None:
         data = self.inputs / BATCHES_FILE
-        lent = {"config": self.inputs, "tokenizer": self.inputs, "data": data if data.exists() else None}
-        convert(self.checkpoint, self.converted, max_logit=OPTIONS.max_logit, device=device, **lent)  # type: ignore[arg-type]
+        options = OPTIONS.model_copy(update={"data": str(data) if data.exists() else None})
+        with plain_torch(device):
+            source = open_checkpoint(self.checkpoint, "either", config=self.inputs, tokenizer=self.inputs)
+            job = Converting(source, options, device, str(self.converted), allows_state_loss=False, param_names=None)
+            run_job(job, self.converted, overwrite=False, dry_run=False)
 
     def _add_to_history(self, report: Report) -> None:
         path = self.converted / TRAINER_STATE
@@ -138,6 +144,6 @@ def _end_with_the_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     try:
-        Replacement(Path(sys.argv[1]), int(sys.argv[2])).convert(device=sys.argv[3])
+        Replacement(Path(sys.argv[1]), int(sys.argv[2])).convert(choose_device(sys.argv[3]))
     except InputError as error:
         sys.exit(f"Error: {error}")

@@ -14,7 +14,6 @@ from test_watch_rescue import TEXT
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[1]
 STEPS, EVERY, SAVE_STEPS, LENGTH = 24, 4, 8, 128
 # Nothing but the learning rate makes the logits explode.
 SHARED = {"output_dir": "run", "learning_rate": 0.1, "max_steps": STEPS, "save_steps": SAVE_STEPS, "logging_steps": 1}
@@ -69,7 +68,7 @@ FRAMEWORKS = {
 
 @functools.cache
 def environment_of(name):
-    set_up = subprocess.run([ROOT / "scripts/framework-env", name], check=True, stdout=subprocess.PIPE, text=True)
+    set_up = subprocess.run([tiny.ROOT / "scripts/framework-env", name], check=True, stdout=subprocess.PIPE, text=True)
     return Path(set_up.stdout.strip())
 
 
@@ -108,7 +107,7 @@ class User:
 
 
 def user_of(name, folder, installed=None):
-    tiny.load(ROOT / "tests/trained").save_pretrained(folder / "source")
+    tiny.load(tiny.TRAINED).save_pretrained(folder / "source")
     tiny.tokenizer().save_pretrained(folder / "source")
     text = " ".join(TEXT.encode("ascii", "ignore").decode().split())
     with (folder / "chats.jsonl").open("w") as chats:

@@ -1,6 +1,6 @@
 """The share of training time that `qkconvert watch --rescue` adds, at its default of one watched step in 50.
 
-    python benchmarks/launcher.py MODEL ROWS TOKENS [ROUNDS]
+    python -m benchmarks.cost.launcher MODEL ROWS TOKENS [ROUNDS]
 
 It starts itself under the launcher, as a script that knows nothing of qkconvert. A real Trainer takes steps of
 ROWS × TOKENS random tokens. MODEL is a folder, a hub id, or `tiny`. Times are CPU time. Each round of 50 steps gives
@@ -18,14 +18,15 @@ import time
 
 import torch
 import transformers
-from watch import load
+
+from benchmarks.cost.watch import load
 
 UNDER_THE_LAUNCHER = "--launched"
 
 
 def launch(arguments):
     launcher = [sys.executable, "-m", "qkconvert", "watch", "--rescue", "--"]
-    subprocess.run([*launcher, sys.executable, __file__, UNDER_THE_LAUNCHER, *arguments], check=True)
+    subprocess.run([*launcher, sys.executable, "-m", __spec__.name, UNDER_THE_LAUNCHER, *arguments], check=True)
     before = os.times()
     subprocess.run([*launcher, "true"], stderr=subprocess.DEVNULL)
     after = os.times()
@@ -51,14 +52,13 @@ class Stopwatch:
 
 
 def train(name, rows, tokens, rounds=8):
-
     model, rows, tokens, rounds = load(name), int(rows), int(tokens), int(rounds)
     ours, marks = Stopwatch(), []
 
     transformers.Trainer  # noqa: B018 - the script would import this in any case
     start = time.process_time()
     from qkconvert.options import DEFAULT_EVERY
-    from qkconvert.watch import attaching, catching
+    from qkconvert.watch import attaching, replay
 
     importing = time.process_time() - start
 
@@ -68,7 +68,7 @@ def train(name, rows, tokens, rounds=8):
             return ours.timing(value) if name.startswith("on_") else value
 
     attaching.LogitWatch = TimedWatch
-    catching.NextCall._at_outermost = ours.timing(catching.NextCall._at_outermost)  # it runs within the forward pass
+    replay.NextCall._at_outermost = ours.timing(replay.NextCall._at_outermost)  # it runs within the forward pass
 
     class Marks(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
