@@ -13,6 +13,7 @@ import pytest
 import resuming
 import tiny
 import transformers
+from accelerate.state import AcceleratorState
 
 import qkconvert
 from qkconvert.flags import COMMANDS
@@ -39,11 +40,13 @@ def reader(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("pages", [["README.md"], GUIDES], ids=["README", "guides"])
-def test_they_can_be_followed_in_order(reader, cli, pages):
+def test_they_can_be_followed_in_order(reader, cli, monkeypatch, pages):
     text = "".join((tiny.ROOT / page).read_text("utf-8") for page in pages)
     commands = 0
     for language, block in re.findall(r"```(bash|python)\n(.*?)```", text, re.DOTALL):
         if language == "python":
+            AcceleratorState._reset_state()  # as in a new process
+            monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
             exec(block, reader)
             continue
         for program, *words in (shlex.split(line, comments=True) for line in block.splitlines()):

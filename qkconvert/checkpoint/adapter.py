@@ -15,7 +15,7 @@ from ..families.family import RawConfig
 from ..families.refusals import UNQUANTIZED
 from ..families.tasks import SCORE_HEAD
 from ..files import RESTORE, read_json
-from ..formats.parts import has_optimizer_files, step_in_name
+from ..formats.parts import TRAINER_STATE, has_optimizer_files, is_trainers_file, step_in_name
 from ..formats.pretrained import ADAPTER_FILES, ENTRY_FILES
 from ..location import Location, locate
 from ..results.record import RECORD_FILE
@@ -30,8 +30,7 @@ _ACCOUNTED_FOR = re.compile(
     adapter_model\.\w+
     | value_head\.\w+  # it is copied
     | pytorch_model_fsdp\.bin  # FSDP's second copy of the adapter
-    | (optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|dl_state_dict|custom_checkpoint).*
-    """,  # "rng_state_3.pth"
+    """,
     re.VERBOSE,
 )
 _REFERENCE_ADAPTERS = ("ref", "reference")  # preference training keeps a frozen copy of the adapter under these names
@@ -176,7 +175,7 @@ def refuse_adapter_in_subfolder(location: Location) -> None:
 def refuse_other_trained_tensors(adapter: Location) -> None:
     """Some trainers save what peft doesn't in a file of their own, such as LLaVA's non_lora_trainables.bin."""
     for file in adapter.sizes:
-        if _TENSOR_FILE.fullmatch(file) and not _ACCOUNTED_FOR.fullmatch(file):
+        if _TENSOR_FILE.fullmatch(file) and not (_ACCOUNTED_FOR.fullmatch(file) or is_trainers_file(file)):
             cause = f"{adapter.name} holds {file} beside its adapter, and those tensors would be left out."
             remedy = "If they were trained, merge the model with the trainer's own script, and pass the result."
             raise InputError(cause, f"{remedy} If not, move that file elsewhere.")
@@ -189,7 +188,7 @@ def _is_accounted_for(location: Location, subfolder: str) -> bool:
     is_checkpoint = (
         step_in_name(subfolder) is not None
         or subfolder == "last-checkpoint"
-        or f"{subfolder}/trainer_state.json" in location.sizes
+        or f"{subfolder}/{TRAINER_STATE}" in location.sizes
     )
     if SETTINGS_FILE in location.sizes:
         return bool(is_checkpoint) or subfolder in _REFERENCE_ADAPTERS

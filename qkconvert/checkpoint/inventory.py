@@ -3,6 +3,7 @@
 import re
 from enum import Enum, auto
 from functools import cached_property
+from pathlib import Path
 from typing import cast
 
 from ..formats.foreign import holds_weights
@@ -29,7 +30,7 @@ class FileRole(Enum):
     COMPANION = auto()  # copied with the model: licences, settings for generating and for images, parts around it
     STATE = auto()  # a trainer's, which one of the formats reads and writes
     WEIGHTS = auto()  # the model's own, and any export or earlier checkpoint. A copy would have the old q and k
-    OTHER = auto()  # copied with the training state
+    OTHER = auto()  # a rescued checkpoint keeps them
 
 
 class Inventory:
@@ -54,6 +55,10 @@ class Inventory:
 
     def files(self, role: FileRole) -> list[str]:
         return [file for file, own in self._roles.items() if own is role]
+
+    def copy_others(self, folder: Path) -> None:
+        """Only into a run's own checkpoint, since they may be as private as the Trainer's arguments."""
+        self.location.copy(self.files(FileRole.OTHER), folder)
 
     @cached_property
     def _roles(self) -> dict[str, FileRole]:

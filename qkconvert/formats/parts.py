@@ -18,6 +18,7 @@ from .saves.format import Saves
 from .saves.save import OTHER_MODEL, Save, is_distributed
 
 TRAINER_STATE = "trainer_state.json"
+SHARDED_OPTIMIZER = "optimizer_0"  # the folder in which accelerate saves FSDP's
 _ARGUMENTS = "training_args.bin"
 GATHER_RANKS = "Copy the files of every node into that folder, or use an earlier checkpoint."
 _RESTORE = "Restore the file, or use an earlier checkpoint."
@@ -36,6 +37,10 @@ STEP_IN_NAME = re.compile(
     r"(?<![a-z])(?:step|ba|batch|iter|iteration|checkpoint|ckpt)[-_=]?(\d+)|^(\d+)$", re.IGNORECASE
 )
 _EPOCH_IN_NAME = re.compile(r"(?<![a-z])ep(?:och)?[-_=]?(\d+)", re.IGNORECASE)
+_TRAINERS_FILES = (
+    *("optimizer", "scheduler", "scaler", "rng_state", "random_states"),
+    *("training_args", "sampler", "dl_state_dict", "custom_checkpoint"),
+)
 _STEP_KEYS = ("global_step", "step", "iteration", "iter_num")
 _NAMED_AS_STATE = re.compile(r"ckpt|checkpoint|state|fsdp|ema")
 _OPTIMIZER_FILE = re.compile(r"optimizer(\.pt|\.bin|_0/.+)|.*_optim_states\.pt")
@@ -97,7 +102,7 @@ class SavedParts:
     @property
     def is_sharded_by_accelerate(self) -> bool:
         """Whether the optimizer is in a distributed checkpoint of FSDP's."""
-        return "optimizer_0/.metadata" in self.location.sizes
+        return f"{SHARDED_OPTIMIZER}/.metadata" in self.location.sizes
 
     def parts(self, left_out: Container[str] = ()) -> set[Part]:
         """All that is whole, but for the optimizers, the weights and the files that are `left_out`."""
@@ -150,7 +155,7 @@ class SavedParts:
     def _list_other_files(self) -> None:
         for file in self.location.sizes:
             is_other_model = OTHER_MODEL.fullmatch(file) and file.endswith(".safetensors")
-            is_own_note = self.saved_by != "trainer" and _NOTES.fullmatch(file)
+            is_own_note = file != TRAINER_STATE and _NOTES.fullmatch(file)
             if is_other_model or is_own_note:
                 self.unread.append(file)
         for file in self.unread:
@@ -251,6 +256,11 @@ def trainers_arguments(folder: Path) -> Record | None:
 def parts_named_in(location: Location) -> set[Part]:
     """What a checkpoint holds, as far as that shows with no file opened."""
     return {part_named(file) for file in location.sizes if "/" not in file} - {"other"}
+
+
+def is_trainers_file(file: str) -> bool:
+    """Whether the Trainer or accelerate gives this name to a part of its state, such as "rng_state_3.pth"."""
+    return file.startswith(_TRAINERS_FILES)
 
 
 def has_optimizer_files(location: Location) -> bool:

@@ -25,7 +25,7 @@ def seal(output: Path) -> None:
         shutil.rmtree(leftover)
     for record in sorted(output.rglob(RECORD_FILE), key=lambda path: -len(path.parts)):
         _seal(record)
-    if not (output / RECORD_FILE).exists():
+    if (output / MODEL_ALONE).exists() and not (output / RECORD_FILE).exists():
         write_json(output / _RUNS_RECORD, {})
         _seal(output / _RUNS_RECORD)
 

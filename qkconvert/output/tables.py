@@ -74,7 +74,10 @@ def sameness_row(fidelity: Fidelity, source: str) -> tuple[str, str]:
     if fidelity.kl is None:
         return distance_rows(fidelity, source)[0]
     same = f"the same top token as the {source} {fidelity.top1:.1%} of the time"
-    return "Outputs", f"{same}; KL {fidelity.kl:.4f}, where 0 is identical"
+    worst = (
+        f" ({max(fidelity.by_text, key=fidelity.by_text.__getitem__)} was worst)" if len(fidelity.by_text) > 1 else ""
+    )
+    return "Outputs", f"{same}; KL {fidelity.kl:.4f}{worst}, where 0 is identical"
 
 
 def choice_rows(diagnosis: Diagnosis, learning_rate: float | None) -> Rows:

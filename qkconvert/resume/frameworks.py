@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import read_json
-from ..formats.parts import trainers_arguments
+from ..formats.parts import TRAINER_STATE, trainers_arguments
 from ..results.resumption import FrameworkSettings
 from .script import Script
 
@@ -86,7 +86,7 @@ def settings_for(old_checkpoint: Path, script: Script, places: dict[str, Path]) 
 def _framework_of(checkpoint: Path) -> Framework | None:
     if arguments := trainers_arguments(checkpoint):
         return next((each for each in FRAMEWORKS if arguments.kind.startswith(each.arguments)), None)
-    if (checkpoint / "trainer_state.json").is_file():
+    if (checkpoint / TRAINER_STATE).is_file():
         return next((each for each in FRAMEWORKS if _marker(each, checkpoint)), None)
     return None
 

@@ -13,10 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import InputError
 from ..families.names import is_bias, kind_of, parent
-from ..formats.pickles.reader import read_pickle
-from ..records import Record
+from ..formats.parts import trainers_arguments
 from .groups import Names, Settings, regroup
 from .param_mapping import ParamMapping
 
@@ -194,8 +192,5 @@ class NameSearch:
 
 def _training_arguments(folder: Path | None) -> dict[str, Any]:
     """What the Trainer saved of its arguments, read as an inert record."""
-    if folder and (path := folder / "training_args.bin").is_file():
-        with suppress(InputError):  # the Trainer doesn't need it to resume
-            if isinstance(saved := read_pickle(path), Record):
-                return saved.fields
-    return {}
+    saved = folder and trainers_arguments(folder)
+    return saved.fields if saved else {}

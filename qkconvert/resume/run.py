@@ -233,11 +233,6 @@ def copy_state(student: Checkpoint, folder: Path) -> None:
     _write(states, student, student.architecture, folder)
 
 
-def copy_other_files(source: Checkpoint, folder: Path) -> None:
-    others = source.inventory.files(FileRole.OTHER)
-    source.location.copy([file for file in others if not (folder / file).exists()], folder)
-
-
 def _write(states: dict[Format, TrainingState], source: Checkpoint, target: Architecture, folder: Path) -> None:
     """Each format's files, with the model that `folder` holds, and then all that is only copied."""
     model = cache(partial(read_state_dict, folder, source, target))
@@ -248,8 +243,6 @@ def _write(states: dict[Format, TrainingState], source: Checkpoint, target: Arch
     if _needs_pickle(saved, states.values()):
         write_for_accelerate(folder, with_saved_prefix(model(), source))
     source.location.copy(saved.unread, folder)
-    if saved.saved_by != "script":  # which may have saved beside its data, or its code
-        copy_other_files(source, folder)
     if saved.trainer_state:
         # Or load_best_model_at_end would put the source's q and k under the new norms.
         forgotten = {key: None for key in saved.trainer_state if key.startswith("best_")}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..families.architecture import Architecture
-from ..formats.parts import SavedParts
+from ..formats.parts import SHARDED_OPTIMIZER, SavedParts
 from ..results.resumption import SavedBy
 from .groups import GuessedGains
 
@@ -16,10 +16,6 @@ _KEEP_THE_MODEL = "# Load the model that the run began from, as before, so that 
 _CONVERTING_WATCH = "trainer.add_callback(qkconvert.LogitWatch(rescue=True))  # needed: it gives that model the norms"
 _LOOPS_WATCH = "watch = qkconvert.LogitWatch().start(model, optimizer)  # then watch.step(step, batch) in the loop"
 _WATCH_IS_NEEDED = "  # without it, accelerate may skip FSDP's sharded optimizer state"
-_MAKE_ENTRIES = (
-    "from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict",
-    "get_optimizer_state_dict(model, optimizer.optimizer)  # or accelerate may skip FSDP's sharded optimizer state",
-)
 _FIRST_START = "# A later start must load the newest checkpoint of the continued run, not this one again."
 
 
@@ -61,8 +57,9 @@ class Script:
         if self.learning_rate:
             lines.append(f"# Set the learning rate to {self.learning_rate:g} in your script too.")
         if self.resumes and self.saved_by == "accelerate":
-            lines += _MAKE_ENTRIES if self.is_sharded_by_accelerate else ()
-            lines += [f"accelerator.load_state({_quoted(checkpoint)})", _FIRST_START]
+            lines.append(f"accelerator.load_state({_quoted(checkpoint)})")
+            lines += _loading_sharded_optimizer(checkpoint) if self.is_sharded_by_accelerate else []
+            lines.append(_FIRST_START)
         elif self.resumes:
             lines += [f"# Load the training state from {_quoted(checkpoint)}, as from any checkpoint.", _FIRST_START]
         return [*lines, _LOOPS_WATCH]
@@ -96,6 +93,15 @@ def has_reference_model(saved: SavedParts) -> bool:
     logged = {key for entry in saved.trainer_state.get("log_history") or [] for key in entry}
     is_stated = any(key.startswith(("ref_model", "precompute_ref")) for key in arguments) and arguments.get("beta")
     return bool(is_stated or logged & {"rewards/chosen", "kl"})
+
+
+def _loading_sharded_optimizer(checkpoint: str) -> list[str]:
+    return [
+        "from torch.distributed.checkpoint import load, state_dict  # accelerate may have skipped FSDP's optimizer",
+        'saved = {"optimizer": state_dict.get_optimizer_state_dict(model, optimizer.optimizer)}',
+        f"load(saved, checkpoint_id={_quoted(f'{checkpoint}/{SHARDED_OPTIMIZER}')})",
+        'state_dict.set_optimizer_state_dict(model, optimizer.optimizer, saved["optimizer"])',
+    ]
 
 
 def _layer_class(architecture: Architecture) -> str:

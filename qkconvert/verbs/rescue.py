@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from ..checkpoint.checkpoint import Name
+from ..checkpoint.checkpoint import Checkpoint, Name
 from ..checkpoint.run import Run, SavedStep
 from ..devices import choose_device, plain_torch
 from ..diagnosis.judging import Judgement
@@ -31,7 +31,7 @@ from ..results.rescue import Rescue
 from ..results.resumption import Resumption
 from ..resume.frameworks import settings_for
 from ..resume.rates import peak_rate
-from ..resume.run import ACCEPT_FLAG, copy_other_files
+from ..resume.run import ACCEPT_FLAG
 from .convert import Converting
 from .job import run_job
 
@@ -122,12 +122,14 @@ class _Rescuer:
             try:
                 with watching(saved.path):
                     job = self._job(saved, judgement)
+                    gap = job.gap()
+                    _check_finite(job.source, saved)
             except Deleted:
                 raise
             except InputError as error:
                 self.pass_over(saved, error)
                 continue
-            if gap := job.gap():
+            if gap:
                 incomplete.append(job)
                 self.passed_over[saved.name] = gap
             else:
@@ -148,9 +150,6 @@ class _Rescuer:
     def _job(self, saved: SavedStep, judgement: Judgement) -> "_Rescuing":
         run = self.measurements.run
         source = run.open(saved).downloaded()
-        for name, tensor in source.tensors.items():
-            if tensor.dtype.itemsize > 1 and not all(block.isfinite().all() for block in tensor.rows()):
-                raise NotFinite(f"{name} in {saved.name} holds NaN or infinity.", "Give --step an earlier checkpoint.")
         diagnosis, options = judgement.diagnosis(saved), self.options
         if options.max_logit is None and (diagnosis.blames_logits or source.architecture.has_qk_norm):
             options = options.model_copy(update={"max_logit": "auto"})
@@ -243,7 +242,7 @@ class _Rescuing(Converting):
         copy_model(new_run.model_files, folder)
         self.run.write_state(folder, converted, self._rate_factor())
         self.run.restore_prefix(new_run.model_files, folder)
-        copy_other_files(self.source, folder)
+        self.source.inventory.copy_others(folder)
         new_run.checkpoint.parent.mkdir(parents=True, exist_ok=True)
         for file in self.saved.files:
             with suppress(FileNotFoundError):  # it is among the losses
@@ -258,3 +257,10 @@ class _Rescuing(Converting):
         if not (peak := peak_rate(self.run.optimizers, self.logged_rates)):
             raise InputError(f"{self.saved.path} states no learning rate.", "Leave out --learning-rate.")
         return self.learning_rate / peak
+
+
+def _check_finite(source: Checkpoint, saved: SavedStep) -> None:
+    """Measuring misses any weight that its text doesn't reach, such as an idle expert's."""
+    for name, tensor in source.tensors.items():
+        if tensor.dtype.itemsize > 1 and not all(block.isfinite().all() for block in tensor.rows()):
+            raise NotFinite(f"{name} in {saved.name} holds NaN or infinity.", "Give --step an earlier checkpoint.")

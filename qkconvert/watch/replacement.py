@@ -16,10 +16,12 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.checkpoint import open_checkpoint
+from ..checkpoint.inventory import Inventory
 from ..devices import choose_device, plain_torch
 from ..errors import InputError
 from ..files import MAX_HISTORY_BYTES, read_json, replacing, write_json
 from ..formats.parts import TRAINER_STATE
+from ..location import locate
 from ..logits import RESCUE_CEILING
 from ..progress import say, warn
 from ..results.record import RECORD_FILE, Report, read_record
@@ -99,6 +101,7 @@ class Replacement:
             if report.failures():
                 return report
             self._add_to_history(report)
+            Inventory(locate(self.checkpoint)).copy_others(self.converted)
             self.converted.rename(self.stand_in)
         report = read_record(self.stand_in / RECORD_FILE)
         if self.checkpoint.exists():

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import load_fsdp_optimizer
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from ..checkpoint.config import resolve
 from ..checkpoint.inventory import Inventory
@@ -18,6 +18,7 @@ from ..families.family import NoTargetError, RawConfig
 from ..families.stops import GGUF_KEY, VLLM_KEY
 from ..families.translation import converted_fields
 from ..files import read_json
+from ..formats.parts import SHARDED_OPTIMIZER
 from ..live.checks import check_patchable
 from ..live.internals import building_whole_models, whole_shape
 from ..live.kernels import stock_classes
@@ -61,12 +62,13 @@ def follow_rescue(trainer: Any, checkpoint: Path) -> None:
 def load_skipped_optimizer(trainer: Any, checkpoint: Path) -> None:
     """From FSDP's sharded state, accelerate may load only the entries that an optimizer has. A new one has none."""
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-    if not (trainer.is_fsdp_enabled and (checkpoint / "optimizer_0").is_dir()):
+    if not (trainer.is_fsdp_enabled and (checkpoint / SHARDED_OPTIMIZER).is_dir()):
         return
     if not is_true_anywhere(bool(optimizer.state), trainer.args.device):
-        get_optimizer_state_dict(trainer.model, optimizer)  # which makes those entries
-        plugin = trainer.accelerator.state.fsdp_plugin
-        load_fsdp_optimizer(plugin, trainer.accelerator, trainer.optimizer, trainer.model, str(checkpoint))
+        saved = {"optimizer": get_optimizer_state_dict(trainer.model, optimizer)}
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)  # a parameter that had no gradient has no state
+        dcp.load(saved, checkpoint_id=checkpoint / SHARDED_OPTIMIZER, planner=planner)
+        set_optimizer_state_dict(trainer.model, optimizer, saved["optimizer"])
 
 
 def _target(source: Architecture, saved: RawConfig, notes: RawConfig) -> Architecture:

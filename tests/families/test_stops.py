@@ -56,7 +56,7 @@ def test_gguf_is_stopped_for_any_tokenizer_but_qwens(source, converted_of, out):
     qwens = tiny.tokenizer()
     split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
     qwens.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [split, pre_tokenizers.ByteLevel(False, False, False)]
+        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, trim_offsets=False, use_regex=False)]
     )
     qwens.save_pretrained(source)
     tiny.convert(source, out, init="ones", tokens=64)

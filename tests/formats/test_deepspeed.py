@@ -14,6 +14,7 @@ import torch
 from resumed_deepspeed import RUNS, SAVED
 
 import qkconvert
+from qkconvert.checkpoint.checkpoint import open_checkpoint
 from qkconvert.formats.pickles.reader import read_pickle
 from qkconvert.formats.pickles.writer import write_pickle
 
@@ -170,8 +171,26 @@ def test_each_sub_group_counts_its_own_steps(runs):
 def test_a_saves_own_folder_is_taken(runs, stage_2, out):
     """That is how to choose an earlier step than `latest`."""
     tiny.convert(stage_2 / TAG, out, config=stage_2, tokenizer=stage_2)
-    assert (out / "latest").read_text() == TAG
-    assert deepspeeds_files(out) == deepspeeds_files(runs / "zero2-fp16/out")
+    assert (out / "latest").read_text() == "."
+    whole = tiny.contents(runs / "zero2-fp16/out" / TAG)
+    assert whole.items() <= tiny.contents(out).items()
+
+
+def test_several_tags_are_a_run_and_a_lower_rate_reaches_every_rank(stage_2, out):
+    (stage_2 / TAG).with_name("global_step10").mkdir()
+    result = qkconvert.rescue(stage_2, out, learning_rate=1e-6, tokens=tiny.TOKENS)
+    assert (result.out, (out / "latest").read_text()) == (str(out / TAG), TAG)
+    for path in (out / TAG).glob("*optim_states.pt"):
+        groups = read_pickle(path)["optimizer_state_dict"]["base_optimizer_state"]["param_groups"]
+        assert 0 < groups[0]["lr"] <= 1.001e-6
+
+
+def test_an_average_in_the_client_state_gets_the_new_weights(stage_3, out):
+    name = "model.layers.0.self_attn.q_proj.weight"
+    setting("*model*", ema={name: open_checkpoint(stage_3).tensors[name].load()})(stage_3)
+    tiny.convert(stage_3, out)
+    for path in (out / TAG).glob("*model_states.pt"):
+        assert torch.equal(read_pickle(path)["ema"][name].load().bfloat16(), tiny.tensors(out)[name])
 
 
 def with_json_as_a_path(folder):
@@ -268,7 +287,7 @@ FAULTS = {
     "other sizes": lambda folder: edit(folder, "*rank_1*optim*", with_a_short_master),
     "unfamiliar contents": setting("*optim*", optimizer_state_dict={}),
     "no value for each weight": in_the_optimizer("*optim*", lambda o: o["state"][0].update(factor=torch.ones(3, 3))),
-    "a copy of the weights": setting("*model*", ema={"model.layers.0.self_attn.q_proj.weight": torch.ones(48, 33)}),
+    "not a copy of the model": setting("*model*", ema={"unnamed": torch.ones(48, 33)}),
     "names 'global_step5', which is not there": lambda folder: (folder / "latest").write_text("global_step5"),
     "2 of DeepSpeed's saves": with_another_save,
 }

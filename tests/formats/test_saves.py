@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-from pathlib import Path
 
 import accelerate
 import loops
@@ -54,7 +53,7 @@ def test_fused_weights_resume(tmp_path, convert, out, source_of, family):
 
 
 def test_the_healed_weights_are_the_ones_that_resume(tmp_path):
-    recipe = Path(__file__).parent / "stored/v1/recipe.yaml"
+    recipe = tiny.STORED / "v1/recipe.yaml"
     report, _ = loops.rescue_and_compare(loops.Loop, tiny.model(), tmp_path, recipe=recipe)
     assert report.healing
 

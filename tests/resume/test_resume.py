@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import accelerate
 import pytest
@@ -109,7 +108,7 @@ def test_the_command_says_what_to_change_and_nothing_points_back(cli, checkpoint
 
 
 def test_healing_keeps_the_state(tmp_path):
-    recipe = Path(__file__).parent / "stored/v1/recipe.yaml"
+    recipe = tiny.STORED / "v1/recipe.yaml"
     report, _ = resuming.resume_and_compare(tiny.model(), tmp_path, convert=lambda *a: tiny.convert(*a, recipe=recipe))
     assert report.healing
     assert report.resume.step == json.loads((tmp_path / "out/qkconvert.json").read_text())["resume"]["step"] == 3

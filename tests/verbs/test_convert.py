@@ -130,7 +130,7 @@ def test_gains_alone_are_not_judged_unless_a_limit_is_given(tmp_path, cli):
     code, stdout, _ = cli(*arguments, "--out", tmp_path / "a")
     assert (code, record(tmp_path / "a")["kl"] > 0.25) == (0, True)
     assert stdout.splitlines()[-1].startswith("Not judged") and record(tmp_path / "a")["passed"] is None
-    assert "Same top token" in stdout
+    assert "same top token" in stdout
     assert cli(*arguments, "--out", tmp_path / "b", "--max-kl", 0.25)[0] == 3
 
 
@@ -175,7 +175,7 @@ def test_a_folders_name_is_no_markup_and_no_base_model(source, out, name):
 def test_a_low_ceiling_is_not_printed_as_zero(tmp_path, out, cli):
     source = tiny.save(tmp_path / "source", initializer_range=0.02)
     stdout = cli(source, "--out", out, "--tokens", 256)[1]
-    assert float(stdout.partition("at most ")[2].split()[0]) == pytest.approx(
+    assert float(stdout.partition("none can pass ")[2].split()[0]) == pytest.approx(
         read_record(out / "qkconvert.json").ceiling, rel=0.06
     )
 

@@ -87,6 +87,7 @@ def test_the_run_and_its_random_state_are_unchanged(tmp_path, arguments):
 
 
 def test_compiled_code_is_neither_skipped_nor_compiled_again(tmp_path):
+    tiny.needs("torch", "2.9", "dynamo can't trace a model of transformers 5.5 as one graph")
     graphs = []
 
     def counting(graph, inputs):
