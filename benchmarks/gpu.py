@@ -48,7 +48,7 @@ class Table:
 
 
 def byte_tokenizer():
-    """The one that the model in tests/trained was trained with."""
+    """The one that the model in tests/support/trained was trained with."""
     vocabulary = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -201,7 +201,7 @@ def main(arguments=None):
     table.add("machine", f"{name}, torch {torch.__version__}, transformers {transformers.__version__}")
     with tempfile.TemporaryDirectory(dir=options.work) as folder:
         work = Path(folder)
-        source = shutil.copytree(ROOT / "tests/trained", work / "trained")
+        source = shutil.copytree(ROOT / "tests/support/trained", work / "trained")
         byte_tokenizer().save_pretrained(source)
         check_verbs(table, source, work, device, fit)
         check_rescue(table, source, work, device, fit)

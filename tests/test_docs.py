@@ -28,7 +28,9 @@ SHORT = {"use_cpu": True, "max_steps": 40, "save_steps": 20, "per_device_train_b
 def reader(tmp_path, monkeypatch):
     """What the pages take a reader to have: a model, a text, a failed run, and a script's own variables."""
     monkeypatch.chdir(tmp_path)
-    tiny.tokenizer().save_pretrained(shutil.copytree(tiny.TRAINED, "llama-3-8b"))  # a folder comes before an alias
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(shutil.copytree(tiny.TRAINED, "llama-3-8b"))  # a folder comes before an alias
     shutil.copy(Path(qkconvert.__file__).parent / "data/samples/prose.txt", "train.txt")
     resuming.trainer(resuming.exploded(), "run", learning_rate=1e-4).train()
     monkeypatch.setattr(transformers, "TrainingArguments", functools.partial(transformers.TrainingArguments, **SHORT))

@@ -33,8 +33,12 @@ def recipe(tmp_path):
 
 
 def assert_same_adapter(one, other):
-    share = 5e-4 if torch.__version__ < "2.9" else 0  # there, two processes' gains differ by a little more
-    torch.testing.assert_close(*(tiny.tensors(folder / "adapter") for folder in (one, other)), atol=2e-4, rtol=share)
+    adapters = [tiny.tensors(folder / "adapter") for folder in (one, other)]
+    assert adapters[0].keys() == adapters[1].keys()
+    for name in adapters[0]:
+        is_noisy = "_norm" in name and torch.__version__ < "2.9"  # in the channels that have next to no gradient
+        torch.testing.assert_close(adapters[0][name], adapters[1][name], atol=2e-3 if is_noisy else 2e-4, rtol=0)
+    assert tiny.kl(tiny.load(one), tiny.load(other)) < 1e-5
 
 
 @pytest.mark.parametrize(
