@@ -35,7 +35,7 @@ def runtime_problems(config: RawConfig, features: ExportFeatures) -> dict[str, l
     found += _of_rope(config) if "auto_map" not in config else ()
     stopped = {runtime: lost for runtimes, lost in _silent_losses(config, features).items() for runtime in runtimes}
     return {
-        runtime: [f"is stopped from losing {stopped[runtime]}"]
+        runtime: [f"refuses it, since it would lose {stopped[runtime]}"]
         if runtime in stopped
         else [problem.what for problem in found if runtime in problem.runtimes]
         for runtime in RUNTIMES

@@ -201,7 +201,7 @@ FAULTS = {
     "not a multiple of num_key_value_heads": with_config(num_key_value_heads=3),
     "not a whole number from 1 to 1,024": with_config(num_hidden_layers=10**9),
     "as JSON": with_file("config.json", b'{"model_type": '),
-    "nested deeper": with_file("config.json", b'{"a":' * 50_000),
+    "nested deeper": with_file("config.json", b'{"a":' * 50_000 + b"1" + b"}" * 50_000),
     "larger than the limit": with_file("config.json", b" " * 5_000_000),
     "only tekken.json": with_file("tekken.json", b"{}", instead_of="tokenizer.json"),
     "doesn't load": with_file("tokenizer.json", b"{}"),

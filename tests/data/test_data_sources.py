@@ -93,7 +93,7 @@ def test_rows_are_read_only_when_asked_for():
         ("d", "no data files"),
         ("trian.txt", r"no file or folder trian\.txt\. Did you mean 'train\.txt'"),
         ("d/train.jsonl", r"no file or folder d/train\.jsonl\."),
-        ("x" * 5000, "too long"),
+        ("x" * 5000, "too long|no file or folder x"),  # the second from Python 3.14
     ],
     ids=lambda value: value[:20],
 )

@@ -154,14 +154,17 @@ def test_an_embedder_keeps_its_pipeline_and_a_reward_model_its_value_head(tmp_pa
         ({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}, "Llama 4's chunked attention"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "its class, LlamaForQuestionAnswering,"),
         ({"architectures": ["LlamaBidirectionalModel"]}, "its class, LlamaBidirectionalModel,"),
-        ({"architectures": ["LlamaForSequenceClassification"], "mlp_bias": True}, "hy_v3, has no AutoModelForSeq"),
     ],
 )
 def test_what_has_no_exact_target_is_refused_with_the_reason(source, out, refused, changes, reason):
-    if "hy_v3" in reason:
-        tiny.needs("transformers", "5.6", "there is no HYV3")
     tiny.edit_json(source / "config.json", **changes)
     assert reason in refused(source, "--out", out)
+
+
+def test_a_task_that_the_one_target_lacks_is_refused(tmp_path, out, refused):
+    tiny.needs("transformers", "5.6", "there is no HYV3")
+    source = tiny.save(tmp_path / "source", mlp_bias=True, auto=transformers.AutoModelForSequenceClassification)
+    assert "hy_v3, has no AutoModelForSeq" in refused(source, "--out", out)
 
 
 def test_another_style_needs_qwen3(source_of, out, refused):

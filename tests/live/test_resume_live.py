@@ -157,7 +157,8 @@ def test_the_gains_join_adam_and_not_muon(has_stepped):
 def test_other_optimizers_go_on_and_keep_count(module, kind, count):
     """They decay the norms here, so the gains get a group of their own during each step."""
     model = optimizers.model()
-    optimizer = getattr(pytest.importorskip(module), kind)(model.parameters(), lr=1e-3, weight_decay=0.1)
+    on_cpu = {"triton": False} if module == "optimi" else {}  # or it uses any Triton that is installed
+    optimizer = getattr(pytest.importorskip(module), kind)(model.parameters(), lr=1e-3, weight_decay=0.1, **on_cpu)
     getattr(optimizer, "train", lambda: None)()
     train(model, [optimizer], range(2))
     before = optimizers.states(model, optimizer)

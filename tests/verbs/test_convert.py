@@ -201,7 +201,7 @@ def test_a_runtime_that_would_be_silently_wrong_is_named_in_a_real_run(source_of
     code, _, stderr = cli(source_of("ministral"), "--out", out, "--tokens", 256, "--init", "ones")
     assert code == 0
     said = " ".join(stderr.split())
-    assert "Each of vLLM and SGLang is stopped from losing a sliding window that only some layers have" in said
+    assert "Each of vLLM and SGLang refuses it, since it would lose a sliding window that only some layers have" in said
     assert "mlx-lm silently ignores the sliding window" in said
     assert said.count("ignores the sliding window") == 1
     assert "(from its source code; not run)" in (out / "README.md").read_text()
