@@ -5,7 +5,7 @@
 
 Each format is saved with 0.5 GB and then 5 GB of Adam's moments, for Llamas that differ only in depth. It needs 25 GB
 of disk. The fit isn't timed, so the quickest one is used.
-Times are given into the page cache, and on to the disk. `ranks` compares ZeRO 3 on 8 ranks and on 256, at one size.
+Times are given into the page cache, and on to the disk. `ranks` compares ZeRO 3 on 8 ranks and on 256, at two widths.
 """
 
 import multiprocessing
@@ -26,10 +26,11 @@ from qkconvert.files import flush
 from qkconvert.output import staging
 from qkconvert.resume.run import SavedRun
 
-DEPTHS, RANKS_DEPTH = (4, 41), 4
+DEPTHS = 4, 41
+RANKS_SIZES = (4, 1024), (1, 4096)  # depth and width. The second layer is about an 8B model's
 ROUNDS = 3  # writing to pages that a virtual machine has not yet touched can take several times as long
-WIDTH, MLP = 1024, 4096
-LARGEST_STATE = 2 * 4 * WIDTH * MLP
+WIDTH, MLP_RATIO = 1024, 4
+LARGEST_STATE = 2 * 4 * MLP_RATIO * WIDTH**2
 
 
 class Cost(NamedTuple):
@@ -38,18 +39,19 @@ class Cost(NamedTuple):
     added_bytes: int  # to the resident memory, at its peak
 
 
-def save_model(folder, depth):
+def save_model(folder, depth, width):
     """Returns the model, of which `folder` now has the config and a tokenizer."""
     vocabulary = {character: i for i, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 64}
-    config = LlamaConfig(vocab_size=256, hidden_size=WIDTH, intermediate_size=MLP, num_hidden_layers=depth, **heads)
+    sizes = {"hidden_size": width, "intermediate_size": MLP_RATIO * width, "num_hidden_layers": depth}
+    config = LlamaConfig(vocab_size=256, **sizes, **heads)
     config.save_pretrained(folder)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
-    noise = torch.randn(WIDTH * MLP) * 0.02
+    noise = torch.randn(MLP_RATIO * width**2) * 0.02
     weights = {name: noise[: p.numel()].view(p.shape) + (p.ndim == 1) for name, p in model.named_parameters()}
     model.load_state_dict(weights, assign=True)
     return model
@@ -141,8 +143,8 @@ def flush_all(folder):
             flush(path)
 
 
-def save(kind, folder, depth, *ranks):
-    files = FORMATS[kind](folder, save_model(folder, depth), *ranks)
+def save(kind, folder, depth, width=WIDTH, *ranks):
+    files = FORMATS[kind](folder, save_model(folder, depth, width), *ranks)
     flush_all(folder)
     return files
 
@@ -196,18 +198,18 @@ def describe(costs):
     yield f"the SHA-256 of the whole output then takes {costs['digest'].cpu_seconds:.1f} CPU seconds"
 
 
-def compare_ranks(work):
+def compare_ranks(work, depth, width):
     seconds = {}
     for ranks in (8, 256):
         folder = Path(work, f"ranks-{ranks}")
         folder.mkdir(parents=True)
         try:
-            files = in_a_fresh_process(save, "zero3", folder / "run", RANKS_DEPTH, ranks)
+            files = in_a_fresh_process(save, "zero3", folder / "run", depth, width, ranks)
             size = sum(file.stat().st_size for file in files)
             seconds[ranks] = in_a_fresh_process(measure, folder, files)["carry"].cpu_seconds
         finally:
             shutil.rmtree(folder)
-        print(f"{ranks} ranks, {size / 1e9:.1f} GB: {seconds[ranks]:.1f} CPU seconds", flush=True)
+        print(f"Width {width}, {ranks} ranks, {size / 1e9:.1f} GB: {seconds[ranks]:.1f} CPU seconds", flush=True)
     print(f"256 ranks take {seconds[256] / seconds[8]:.2f} times as long as 8.")
 
 
@@ -228,6 +230,7 @@ def main(work, *kinds):
 
 if __name__ == "__main__":
     if sys.argv[2:] == ["ranks"]:
-        compare_ranks(sys.argv[1])
+        for size in RANKS_SIZES:
+            compare_ranks(sys.argv[1], *size)
     else:
         main(*sys.argv[1:]) if len(sys.argv) > 1 else sys.exit(__doc__)
