@@ -43,6 +43,17 @@ def test_the_requirements_are_what_is_imported():
     assert imported_by(*(ROOT / f"benchmarks/{name}.py" for name in ("gpu", "common", "cost/phases"))) <= declared
 
 
+def test_a_text_model_needs_no_package_that_only_the_extras_bring(source, out):
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["PIL", "torchvision", "deepspeed", "bitsandbytes", "trl", "matplotlib"]))
+import qkconvert
+[getattr(qkconvert, name) for name in qkconvert.__all__]
+assert qkconvert.convert({str(source)!r}, {str(out)!r}, tokens={tiny.TOKENS}).passed
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_activation_checkpointing_is_seen():
     model = tiny.model()
     assert not compat.recomputes_activations(model)

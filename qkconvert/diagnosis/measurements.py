@@ -7,7 +7,7 @@ import torch
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.run import Run, SavedStep
-from ..data.images.selection import selector_for
+from ..data.images import selector_for
 from ..data.windows import Window
 from ..engine.measuring import measure_layers
 from ..engine.model import Model

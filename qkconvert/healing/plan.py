@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from ..checkpoint.checkpoint import Checkpoint, Name
 from ..compat import open_safetensors
-from ..data.images.selection import selector_for
+from ..data.images import selector_for
 from ..data.selection import Corpus
 from ..data.windows import Window, count_tokens
 from ..errors import InputError

@@ -12,7 +12,7 @@ from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.config import resolve, without_target
 from ..checkpoint.export_features import export_features_of
 from ..checkpoint.identity import fingerprint
-from ..data.images.selection import selector_for
+from ..data.images import selector_for
 from ..data.selection import Corpus
 from ..devices import choose_device, plain_torch
 from ..engine.conversion import Converted

@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.run import Run, SavedStep
-from ..data.images.selection import selector_for
+from ..data.images import selector_for
 from ..data.windows import count_tokens
 from ..devices import choose_device, plain_torch
 from ..diagnosis.judging import Judgement

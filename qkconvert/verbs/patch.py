@@ -15,7 +15,7 @@ from ..checkpoint.config import resolve
 from ..checkpoint.export_features import splits_like_qwen
 from ..checkpoint.identity import describe
 from ..checkpoint.translation import translated
-from ..data.images.selection import select
+from ..data.images import select
 from ..data.selection import Corpus
 from ..devices import choose_device, plain_torch
 from ..engine.conversion import Converted

@@ -10,7 +10,7 @@ from ..checkpoint.checkpoint import Checkpoint, Name, open_checkpoint
 from ..checkpoint.config import resolve
 from ..checkpoint.tokenizer import load_tokenizer
 from ..checkpoint.translation import translated
-from ..data.images.selection import selector_for
+from ..data.images import selector_for
 from ..data.selection import Corpus
 from ..devices import choose_device, plain_torch
 from ..engine.model import Model

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..checkpoint.checkpoint import Checkpoint, Name
 from ..checkpoint.tokenizer import tokenizer_difference
-from ..data.images.selection import selector_for
+from ..data.images import selector_for
 from ..data.selection import WINDOW
 from ..data.windows import Window
 from ..devices import choose_device, plain_torch

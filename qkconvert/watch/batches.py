@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.images.selection import select
+from ..data.images import select
 from ..data.reading.token_rows import ID_COLUMNS
 from ..data.rows import batch_rows
 from ..data.selection import HELD_OUT_TOKENS, LONG_RANGE_TOKENS, LONG_WINDOW, TOKENS_PER_UNIT, Corpus, Selector

@@ -14,9 +14,9 @@ from PIL import Image
 
 from qkconvert import InputError
 from qkconvert.checkpoint.checkpoint import open_checkpoint
+from qkconvert.data.images import selector_for
 from qkconvert.data.images.processor import expand, find_processor
 from qkconvert.data.images.reading import read_images
-from qkconvert.data.images.selection import selector_for
 from qkconvert.options import TextOptions
 
 COLOURS = [(40 * i, 7, 200) for i in range(6)]
@@ -175,5 +175,5 @@ def test_a_processor_that_disagrees_with_the_tower_is_refused(idefics, tmp_path,
 
 
 def test_without_pillow_the_message_names_the_extra(idefics, out, refused, monkeypatch):
-    monkeypatch.setattr("qkconvert.data.images.selection.is_vision_available", lambda: False)
+    monkeypatch.setattr("qkconvert.data.images.is_vision_available", lambda: False)
     assert "qkconvert[vision]" in refused(idefics, "--out", out)

@@ -15,7 +15,7 @@ from tiny_vision_language import VISION_LANGUAGE_MODELS
 
 import qkconvert
 from qkconvert.checkpoint.checkpoint import open_checkpoint
-from qkconvert.data.images.selection import selector_for
+from qkconvert.data.images import selector_for
 from qkconvert.data.windows import Window
 from qkconvert.engine.model import Model
 from qkconvert.engine.walk import Walk

@@ -12,7 +12,7 @@ from optimizers import Muon
 from torch.optim import AdamW
 
 import qkconvert
-from qkconvert.data.images.selection import select
+from qkconvert.data.images import select
 from qkconvert.formats.format import CannotCarry, OptimizerState, TrainingState
 from qkconvert.formats.pickles.reader import read_pickle
 from qkconvert.formats.pickles.writer import write_pickle

@@ -8,13 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import is_vision_available
 
-from ...checkpoint.checkpoint import Checkpoint
-from ...errors import InputError
 from ...families.architecture import Architecture
-from ...families.vision_language import takes_images
-from ...location import Location
 from ...options import TextOptions
 from ...progress import warn
 from ..reading.columns import NoTextError
@@ -22,7 +17,8 @@ from ..rows import Batch
 from ..selection import Corpus, Selector
 from ..windows import Packer, Window, count_tokens
 from .drawing import CaptionedImage, drawn_images
-from .processor import expand
+from .processor import expand, usual_processor
+from .reading import has_rows, read_images
 
 _SHORTEST_SIDE = 16  # pixels
 _TEXT_TOKENS = 96
@@ -95,34 +91,7 @@ def _special_token(config: PreTrainedConfig, key: str) -> list[int]:
     return [] if token is None else [token]
 
 
-def selector_for(checkpoint: Checkpoint, options: TextOptions) -> Selector:
-    locations = [checkpoint.given, checkpoint.location, checkpoint.tokenizer_location]
-    return select(checkpoint.tokenizer, checkpoint.architecture, options, lambda: locations)
-
-
-def select(
-    tokenizer: PreTrainedTokenizerBase,
-    architecture: Architecture,
-    options: TextOptions,
-    locations: Callable[[], Sequence[Location]],
-    processor: Any = None,
-    batches: Sequence[Batch] = (),
-) -> Selector:
-    """The selector for this model. A vision-language model's `processor` is looked for in `locations` if not given."""
-    if not takes_images(architecture.config.model_type):
-        return Selector(tokenizer, architecture, options, batches)
-    if not is_vision_available():
-        cause = "A vision-language model is fitted and checked on images, which needs pillow."
-        raise InputError(cause, 'Install it with pip install "qkconvert[vision]".')
-    from .processor import find_processor
-
-    processor = processor or find_processor(locations(), architecture.config, tokenizer)
-    return ImageSelector(tokenizer, architecture, options, processor, batches)
-
-
 class ImageSelector(Selector):
-    """A selector that adds windows with images. It imports what needs pillow only when it is used."""
-
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -131,8 +100,6 @@ class ImageSelector(Selector):
         processor: Any,
         batches: Sequence[Batch],
     ) -> None:
-        from .processor import usual_processor
-
         super().__init__(tokenizer, architecture, options, batches)
         self._built_in = Selector(tokenizer, architecture, options.model_copy(update={"data": None}))
         self._notes: list[str] = []
@@ -188,8 +155,6 @@ class ImageSelector(Selector):
 
     def _text(self, choose: Callable[[Selector], Chosen]) -> Chosen:
         """What `choose` takes from the data's text, or from the built-in text if the data has only images."""
-        from .reading import has_rows
-
         data = self._options.data
         if data and not has_rows(data) and self._own:
             return choose(self._built_in)
@@ -203,8 +168,6 @@ class ImageSelector(Selector):
 
     @cached_property
     def _own(self) -> list[Any]:
-        from .reading import read_images
-
         if not (data := self._options.data):
             return []
         images, absent = read_images(data, _OWN_HELD_OUT + _MOST // 2)
