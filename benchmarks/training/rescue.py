@@ -242,11 +242,7 @@ class Experiment:
         """Its records to the run's last step, and for as many steps as rolling back takes."""
         to_the_end = self._resumed(name, self.run.end)
         start = min(to_the_end["held_out"])
-        longer = (
-            self._resumed(name, start + self.run.end - self.run.raised)
-            if CURES[name].rescue is not None or CURES[name].goes_back
-            else None
-        )
+        longer = self._resumed(name, start + self.run.end - self.run.raised)
         shutil.rmtree(self.work / f"{name}-{self.seed}", ignore_errors=True)
         return to_the_end, longer
 
@@ -302,7 +298,7 @@ def print_table(cured):
             ", ".join(map(str, starts)),
             spread(record["held_out"][start] for record, start in zip(records, starts, strict=True)),
             spread(map(last_loss, records)),
-            spread(map(last_loss, longer)) if all(longer) else "",
+            spread(map(last_loss, longer)),
             f"{max(max(record['peak'].values()) for record in records):,.0f}",
         ]
         print(f"| {' | '.join(cells)} |")
