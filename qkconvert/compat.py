@@ -33,6 +33,14 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         return {name: read_tensor(file, name) for name in file.keys()}  # noqa: SIM118 - not a dict
 
 
+def config_for_any_version(raw: dict[str, Any]) -> dict[str, Any]:
+    """Later versions save an image tower's RoPE as "axial", which earlier ones refuse. All read "default" as that."""
+    match raw:
+        case {"vision_config": {"rope_parameters": {"rope_type": "axial"} as rope} as tower}:
+            return raw | {"vision_config": {**tower, "rope_parameters": {**rope, "rope_type": "default"}}}
+    return raw
+
+
 def one_rotation(embeddings: Sequence[Tensor], config: Any) -> list[Tensor]:
     """RoPE's cos and sin as [windows, tokens, channels]. Qwen2-VL once handed its layers one for each of three axes."""
     if embeddings[0].ndim == 3:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from ..compat import config_for_any_version
 from ..errors import InputError, first_line
 from ..families.architecture import Architecture
 from ..families.family import NoTargetError, RawConfig
@@ -38,7 +39,7 @@ _SIZE_LIMITS = {
 def read_config(inventory: Inventory) -> RawConfig:
     location = inventory.location
     if "config.json" in location.sizes:
-        return read_json(location.fetch("config.json"), MAX_CONFIG_BYTES)
+        return config_for_any_version(read_json(location.fetch("config.json"), MAX_CONFIG_BYTES))
     try:
         check_saved_whole(location.name, stored_weights(inventory, str).tensors)
     except InputError:  # then a config would not be enough

@@ -1,4 +1,4 @@
-"""The verdicts are those of docs/runtimes.md, and they name a route where there is one."""
+"""The verdicts are those of docs/reference/runtimes.md, and they name a route where there is one."""
 
 import json
 
@@ -36,12 +36,12 @@ def with_qwens_tokenizer(folder):
 def test_the_verdict_follows_the_model(tmp_path, out, family, settings, wrong, has_route):
     found = problems(with_qwens_tokenizer(tiny.save(tmp_path / "source", family, **settings)), out)
     assert found.keys() == wrong
-    assert ("is stopped" in found.get("llama.cpp", "")) == has_route
+    assert ("refuses it" in found.get("llama.cpp", "")) == has_route
 
 
 def test_a_plain_conversion_warns_of_nothing_and_says_where_it_runs(source, out, cli):
     stderr = cli(source, "--out", out, "--tokens", tiny.TOKENS)[2]
-    assert "It runs in transformers, vLLM and mlx-lm. Each of llama.cpp and Ollama is stopped" in stderr
+    assert "It runs in transformers, vLLM and mlx-lm. Each of llama.cpp and Ollama refuses it" in stderr
     assert not [line for line in stderr.splitlines() if line.startswith("Warning") and "Ollama" in line]
 
 

@@ -45,6 +45,7 @@ def write(folder):
 
 def losses_after(checkpoint, out):
     trainer = resuming.trainer(tiny.load(checkpoint), out, **IN_ORDER)
+    trainer.model_accepts_loss_kwargs = False  # each version counts a batch's tokens in its own way
     trainer.train(resume_from_checkpoint=str(checkpoint))
     return resuming.logged(trainer, "loss")
 
