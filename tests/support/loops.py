@@ -11,6 +11,7 @@ import tiny
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from ranks import finish
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
@@ -180,4 +181,4 @@ if __name__ == "__main__":
         _, excess = rescue_and_compare(kind, trained, Path(sys.argv[1], kind.__name__), steps=20)
         print(f"{kind.__name__}: at most {excess:.4f} above the untouched run's loss")
         assert excess < 0.05
-    dist.destroy_process_group()
+    finish()

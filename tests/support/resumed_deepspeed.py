@@ -14,6 +14,7 @@ import tiny
 import torch
 import torch.distributed as dist
 import transformers
+from ranks import finish
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import qkconvert.modeling
@@ -291,4 +292,4 @@ if __name__ == "__main__":
     start_deepspeed()
     for name in sys.argv[2:]:
         rescue(RUNS[name], Path(sys.argv[1], name))
-    dist.destroy_process_group()
+    finish()

@@ -13,6 +13,7 @@ import resuming
 import tiny
 import torch
 import torch.distributed as dist
+from ranks import finish
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
@@ -79,4 +80,4 @@ if __name__ == "__main__":
         )
         assert all(isinstance(parameter, DTensor) for parameter in resumed.model.parameters())
     check_fsdp_1(Path(sys.argv[1], "fsdp1"))
-    dist.destroy_process_group()
+    finish()

@@ -13,6 +13,7 @@ import tiny
 import torch
 import torch.distributed as dist
 import transformers
+from ranks import finish
 from test_watch import true_peaks
 from test_watch_rescue import WINDOWS, assert_same_weights, calm, rescues, run, script
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -175,5 +176,4 @@ if __name__ == "__main__":
         check_that_a_failure_in_one_process_changes_neither()
     else:
         check_sharded(kind, out)
-    dist.barrier()
-    os._exit(0)  # every check has passed, and Gloo's threads can abort the interpreter's shutdown
+    finish()

@@ -1,7 +1,6 @@
 """LogitWatch under DDP and FSDP 2, on two CPU processes that are each given a different text."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import accelerate
 import pytest
 import tiny
 import torch
+from ranks import finish
 from test_watch import by_layer, true_peaks
 from test_watch_trainer import ROWS, trainer_of, watched
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -95,9 +95,8 @@ def main(folder, out):
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())  # not left gathered
     check_a_fault_in_one_process(folder)
     check_flat_parameters(folder)
-    torch.distributed.barrier()  # a rank that leaves early breaks the other's connection
 
 
 if __name__ == "__main__":
     main(*map(Path, sys.argv[1:]))
-    os._exit(0)  # every check has passed, and Gloo's threads can abort the interpreter's shutdown
+    finish()
